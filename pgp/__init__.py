@@ -1,0 +1,45 @@
+"""Gaussian processes for PyMC, declared once in weight space or kernel space."""
+
+from importlib.metadata import version
+
+from pgp import bases, datasets, kernels, plots, priors
+from pgp.conditional import Conditional
+from pgp.errors import (
+    ApproximationWarning,
+    DomainError,
+    InconsistentDataError,
+    InputError,
+    NotMercerError,
+    TooLargeError,
+)
+from pgp.limits import set_memory_limit
+from pgp.parameters import PerGroup
+from pgp.process import GP
+from pgp.results import Posterior, load, posterior
+from pgp.validation.against_mcmc import validate
+from pgp.validation.calibration import calibrate
+
+__version__ = version("pgp")
+
+__all__ = [
+    "GP",
+    "ApproximationWarning",
+    "Conditional",
+    "DomainError",
+    "InconsistentDataError",
+    "InputError",
+    "NotMercerError",
+    "PerGroup",
+    "Posterior",
+    "TooLargeError",
+    "bases",
+    "calibrate",
+    "datasets",
+    "kernels",
+    "load",
+    "plots",
+    "posterior",
+    "priors",
+    "set_memory_limit",
+    "validate",
+]

@@ -1,0 +1,138 @@
+"""Approximations built from a sample: of frequencies, or of inputs."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from scipy import linalg
+
+from pgp.arrays import Array, Value, is_tensor, namespace
+from pgp.bases.approximation import Approximation
+from pgp.bases.domain import read_points, require_inside
+from pgp.bases.hilbert import radial
+from pgp.errors import InputError, NotMercerError
+from pgp.inputs import Key, On, Pairs, Rows, Table
+from pgp.inputs.rows import Recording, Replaced
+from pgp.kernels.base import Kernel, as_column, uniform_scale
+from pgp.kernels.from_pymc import as_kernel
+from pgp.parameters import PerGroup, count
+from pgp.tree import walk
+
+_NYSTROM_NUGGET = 1e-10
+
+
+class RandomFourier(Approximation):
+    """Cosines and sines at `m` frequencies drawn from a stationary kernel's spectrum.
+
+    It is valid at every input and in any number of columns, but its error falls only as 1/√m.
+
+    Parameters
+    ----------
+    kernel : ExpQuad, Matern12, Matern32, Matern52 or RatQuad
+        Its ``on=`` selects the columns.
+    m : int
+        The number of frequencies. There are 2m functions.
+    random_seed : int
+        Fixes the frequencies.
+    tol : float
+        The covariance error, as a share of the variance, beyond which pgp warns.
+    """
+
+    m: int
+    random_seed: int
+    shown = ("kernel", "m")
+
+    def __init__(self, kernel: Any, m: int, *, random_seed: int = 0, tol: float = 0.1) -> None:
+        seed = count(random_seed, "random_seed", 0)
+        super().__init__(radial(kernel, "RandomFourier"), tol, m=count(m, "m"), random_seed=seed)
+
+    def features(self, rows: Rows) -> Value:
+        terms = (rows.numbers(key)[:, None] * w for key, w in self._frequencies(rows).items())
+        angle = reduce(operator.add, terms)
+        xp = namespace(angle)
+        return xp.concatenate([xp.cos(angle), xp.sin(angle)], axis=1)
+
+    def slopes(self, rows: Rows, wrt: Key) -> Array:
+        omega = self._frequencies(rows).get(wrt, 0.0)
+        cos, sin = np.hsplit(self.features(rows), 2)
+        return np.hstack([-sin * omega, cos * omega])
+
+    def scale(self, rows: Rows) -> Value:
+        return uniform_scale(self.kernel.sd, rows, 2 * self.m) / self.m**0.5
+
+    def advice(self, kernels: Sequence[Kernel]) -> str:
+        return f"The error is about 3/√m, so use m={max(2 * self.m, int((3 / self.tol) ** 2))}."
+
+    def _frequencies(self, rows: Rows) -> dict[Key, Value]:
+        # The legacy generator's stream is frozen, so a saved fit gets the same frequencies back.
+        random = np.random.RandomState(self.random_seed)
+        spread = np.sqrt(self.kernel.precision_draws(random, self.m))
+        axes = zip(rows.keys(self.kernel.on), self.kernel.lengthscales(rows), strict=True)
+        return {key: spread * random.normal(size=self.m) / as_column(ls, rows) for key, ls in axes}
+
+
+class Nystrom(Approximation):
+    """Any kernel, projected on its values at some inducing points.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel to approximate.
+    points : inputs
+        The inducing points, with the columns that the kernel reads.
+    tol : float
+        The covariance error, as a share of the variance, beyond which pgp warns.
+    """
+
+    points: Array
+    kinds: tuple[str, ...]
+    columns: On
+    shown = ("kernel", "points")
+
+    def __init__(self, kernel: Any, points: Any, *, tol: float = 0.01) -> None:
+        kernel, table = as_kernel(kernel), Table.read(points)
+        if any(isinstance(node, PerGroup) for node in walk(kernel)):
+            raise InputError("Nystrom takes no PerGroup hyperparameters. Use bases.Hilbert.")
+        columns = getattr(kernel, "on", None)
+        if columns is None and (table.named or len(table.raw) > 1):
+            recording = Recording(table)
+            kernel.covariance(Pairs.diagonal(recording))
+            columns = tuple(recording.numeric)
+        values, kinds = read_points(table, columns, "points")
+        super().__init__(
+            kernel, tol, points=np.unique(values, axis=0), kinds=kinds, columns=columns
+        )
+
+    def features(self, rows: Rows) -> Value:
+        return self._project(rows, self.kernel.covariance)
+
+    def slopes(self, rows: Rows, wrt: Key) -> Array:
+        return self._project(rows, lambda p: self.kernel.jet(p, wrt).left * np.ones(p.shape))
+
+    def scale(self, rows: Rows) -> Value:
+        return np.ones(len(self.points))
+
+    def advice(self, kernels: Sequence[Kernel]) -> str:
+        return "Add inducing points, about one per lengthscale wherever there are inputs."
+
+    def _project(self, rows: Rows, evaluate: Any) -> Value:
+        require_inside(rows, self.columns, self.kinds, "points")
+        if not len(rows):
+            return np.zeros((0, len(self.points)))
+        values = dict(zip(rows.keys(self.columns), self.points.T, strict=True))
+        inducing = Replaced(rows.take(np.zeros(len(self.points), dtype=int)), values)
+        inner = self.kernel.covariance(Pairs.matrix(inducing))
+        inner = inner * (1 + _NYSTROM_NUGGET * np.eye(len(self.points)))
+        cross = evaluate(Pairs.matrix(rows, inducing))
+        if is_tensor(inner):
+            return pt.linalg.solve_triangular(pt.linalg.cholesky(inner), cross.T, lower=True).T
+        try:
+            return linalg.solve_triangular(np.linalg.cholesky(inner), cross.T, lower=True).T
+        except np.linalg.LinAlgError as error:
+            raise NotMercerError(
+                f"{self.kernel!r} has the eigenvalue {np.linalg.eigvalsh(inner)[0]:.8g} on the "
+                "inducing points. Use a positive definite kernel, and points where it is not 0."
+            ) from error

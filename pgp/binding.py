@@ -1,0 +1,127 @@
+"""Evaluates a declaration's tensors at given values of the model's variables.
+
+Calling ``.eval()`` on a hyperparameter would draw it from its prior. Here each graph is cut at
+the variables whose values are known, and a random variable left over is an error.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.compile import SharedVariable
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RNGConsumerOp
+
+from pgp.arrays import INTERPRETED, Value, is_tensor
+from pgp.errors import InputError
+from pgp.functions import Function
+from pgp.tree import rewrite
+
+type Lookup = Callable[[Any], Value]
+"""The value of a known variable."""
+
+type Bind = Callable[[Any], Any]
+"""Replaces the symbolic parts of a declaration by numbers."""
+
+_KEPT_CALLS = 512
+
+
+def unchanged[T](declaration: T) -> T:
+    """The `Bind` for a declaration that already has numbers."""
+    return declaration
+
+
+def is_random(variable: Any) -> bool:
+    """Whether the variable is drawn, rather than computed."""
+    return variable.owner is not None and isinstance(variable.owner.op, RNGConsumerOp)
+
+
+def is_source(variable: Any) -> bool:
+    """Whether the variable is random or is data that can be set."""
+    return is_random(variable) or (
+        isinstance(variable, SharedVariable) and isinstance(variable, TensorVariable)
+    )
+
+
+def cut(tensors: Iterable[Any], is_known: Callable[[Any], bool]) -> list[Any]:
+    """The known variables on which the tensors depend most directly."""
+    found, seen, waiting = [], set(), list(tensors)
+    while waiting:
+        variable = waiting.pop()
+        if variable in seen:
+            continue
+        seen.add(variable)
+        if is_known(variable):
+            found.append(variable)
+        elif is_random(variable):
+            raise InputError(
+                f"The GP depends on the random variable {variable.name or variable}, which is not "
+                "in the trace. Sample it with the rest (check var_names), and pass the model "
+                "that this trace came from."
+            )
+        elif variable.owner is not None:
+            waiting.extend(variable.owner.inputs)
+    return found
+
+
+class Binder:
+    """Compiles each graph once, for NumPy, and then evaluates it for any values."""
+
+    def __init__(self, is_known: Callable[[Any], bool]) -> None:
+        self._is_known = is_known
+        self._graphs: dict[tuple[Any, ...], Callable[[Lookup], list[Value]]] = {}
+        self._calls: OrderedDict[Hashable, Callable[[Lookup], list[Value]] | None] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binder, (self._is_known,)
+
+    def evaluate(self, tensors: Sequence[Any], lookup: Lookup) -> list[Value]:
+        """The values of several tensors, computed together."""
+        key = tuple(tensors)
+        if key not in self._graphs:
+            self._graphs[key] = self._compile(key)
+        return self._graphs[key](lookup)
+
+    def at(self, lookup: Lookup) -> Bind:
+        """A function that gives declarations, and the functions in them, these values."""
+        values: dict[Any, Value] = {}
+
+        def resolve(
+            function: Function, key: tuple[Any, ...], compute: Callable[[], Value]
+        ) -> Value:
+            call = (id(function.function), *key)
+            if self._calls.get(call) is None:
+                result = compute()
+                if not is_tensor(result):
+                    return result
+                self._calls[call] = self._compile([result])
+            self._calls.move_to_end(call)
+            graph: Any = self._calls[call]
+            if len(self._calls) > _KEPT_CALLS:
+                self._calls.popitem(last=False)
+            return graph(lookup)[0]
+
+        def change(item: Any) -> Any:
+            if not is_tensor(item):
+                return item.replace(resolver=resolve) if isinstance(item, Function) else item
+            if item not in values:
+                (value,) = self.evaluate([item], lookup)
+                values[item] = value if np.ndim(value) else float(value)
+            return values[item]
+
+        return lambda declaration: rewrite(declaration, change)
+
+    def _compile(self, tensors: Sequence[Any]) -> Callable[[Lookup], list[Value]]:
+        if all(map(self._is_known, tensors)):
+            return lambda lookup: [
+                np.asarray(lookup(tensor), dtype=tensor.dtype) for tensor in tensors
+            ]
+        known = cut(tensors, self._is_known)
+        inputs = [variable.type() for variable in known]
+        outputs = pytensor.graph.replace.clone_replace(
+            list(tensors), dict(zip(known, inputs, strict=True))
+        )
+        function = pytensor.function(inputs, outputs, mode=INTERPRETED, on_unused_input="ignore")
+        return lambda lookup: function(*(np.asarray(lookup(v), dtype=v.dtype) for v in known))

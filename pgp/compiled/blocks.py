@@ -1,0 +1,223 @@
+"""Whitening and colouring by a block-diagonal covariance, with their pullbacks.
+
+`packed` holds the lower triangle of each distinct block, row by row. A block of size n that
+`counts` says c groups share owns n·c rows of the values, ordered by position and then by group,
+so that one triangular solve serves all c.
+"""
+
+import math
+
+import numpy as np
+
+from pgp.arrays import Array
+from pgp.compiled import lapack
+from pgp.compiled.ops import Primitive
+from pgp.compiled.routine import Routine, inner
+
+NUGGET = 1e-9
+"""The share of its variance that a latent value gains when its block is nearly singular."""
+NEEDS_NUGGET = 1e-6
+"""Nearly singular: the other values leave one less than this share of its variance."""
+FLOOR = 1e-150
+"""Stands in for a variance of exactly zero, which has no share to take."""
+
+
+@inner
+def copy(source: Array, target: Array, size: int) -> None:
+    """Copy the start of one vector to another."""
+    for k in range(size):
+        target[k] = source[k]
+
+
+@inner
+def fill(target: Array, value: float) -> None:
+    """Set every entry of a vector."""
+    for k in range(len(target)):
+        target[k] = value
+
+
+@inner
+def log_determinant(factor: Array, n: int) -> float:
+    """log |LLᵀ|."""
+    total = 0.0
+    for i in range(n):
+        total += 2 * math.log(factor[i * n + i])
+    return total
+
+
+@inner
+def covariance_adjoint(
+    factor: Array, white: Array, seed: Array, weight: float, n: int, m: int, out: Array
+) -> None:
+    """Write ∂/∂S to `out`, and replace `white` by S⁻¹B and `seed` by ∂/∂B.
+
+    This is weight S⁻¹ − ½ sym(∂/∂B (S⁻¹B)ᵀ): one `potri`, and no pass back through the factor.
+    It holds because whatever uses W = L⁻¹B depends on it only through WᵀW.
+    """
+    lapack.solve_triangle(factor, white, n, m, 1)
+    lapack.solve_triangle(factor, seed, n, m, 1)
+    for i in range(n):
+        copy(factor[i * n :], out[i * n :], i + 1)
+    lapack.invert_from_cholesky(out, n)
+    lapack.add_products(-0.25, white, seed, weight, out, n, m)
+
+
+@inner
+def _factor(packed: Array, noise: Array, c: int, nugget: float, n: int, factor: Array) -> bool:
+    at = 0
+    for i in range(n):
+        copy(packed[at:], factor[i * n :], i + 1)
+        at += i + 1
+        factor[i * n + i] += noise[i * c] + (nugget * packed[at - 1] + FLOOR if nugget else 0.0)
+    return lapack.cholesky(factor, n) and math.isfinite(log_determinant(factor, n))
+
+
+@inner
+def _stable_factor(
+    packed: Array, noise: Array, c: int, n: int, factor: Array, work: Array
+) -> float:
+    """Factor a block, with the nugget only if it is needed. Returns the nugget, or NaN."""
+    fine = _factor(packed, noise, c, 0.0, n, factor)
+    if fine:
+        copy(factor, work, n * n)
+        lapack.invert_triangle(work, n)
+        for j in range(n):
+            precision = 0.0
+            for i in range(j, n):
+                precision += work[i * n + j] ** 2
+            fine = fine and precision * packed[(j + 1) * (j + 2) // 2 - 1] * NEEDS_NUGGET < 1
+    if fine:
+        return 0.0
+    return NUGGET if _factor(packed, noise, c, NUGGET, n, factor) else math.nan
+
+
+@inner
+def _pack(adjoint: Array, n: int, nugget: float, packed: Array) -> None:
+    at = 0
+    for i in range(n):
+        for j in range(i):
+            packed[at + j] = 2 * adjoint[i * n + j]
+        packed[at + i] = (1 + nugget) * adjoint[i * n + i]
+        at += i + 1
+
+
+@inner
+def _extent(sizes: Array) -> tuple[int, int]:
+    """The entries in all the blocks, and in the largest."""
+    total, largest = 0, 0
+    for n in sizes:
+        total, largest = total + n * n, max(largest, n * n)
+    return total, largest
+
+
+def whiten_blocks(
+    packed: Array, noise: Array, values: Array, sizes: Array, counts: Array, stabilise: int
+) -> tuple[Array, float, Array, Array]:
+    """L⁻¹B and log |S|, which is inf on failure; then the nuggets and factors."""
+    rows, m = values.shape
+    total, largest = _extent(sizes)
+    white, factors, nuggets = np.empty(rows * m), np.empty(total), np.empty(len(sizes))
+    work = np.empty(largest * stabilise)
+    copy(values.reshape(rows * m), white, rows * m)
+    logdet, entry, square, row = 0.0, 0, 0, 0
+    for p in range(len(sizes)):
+        n, c, factor = sizes[p], counts[p], factors[square:]
+        if stabilise:
+            nuggets[p] = _stable_factor(packed[entry:], noise[row:], c, n, factor, work)
+        else:
+            nuggets[p] = (
+                0.0 if _factor(packed[entry:], noise[row:], c, 0.0, n, factor) else math.nan
+            )
+        if math.isnan(nuggets[p]):
+            fill(white, 0.0)
+            return white.reshape(rows, m), math.inf, nuggets, factors
+        logdet += c * log_determinant(factor, n)
+        lapack.solve_triangle(factor, white[row * m :], n, c * m, 0)
+        entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
+    return white.reshape(rows, m), logdet, nuggets, factors
+
+
+def whiten_blocks_gradient(
+    packed: Array, noise: Array, values: Array, sizes: Array, counts: Array, stabilise: int,
+    white: Array, logdet: float, nuggets: Array, factors: Array,
+    white_seed: Array, logdet_seed: float,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """The pullback of `whiten_blocks`. A shared block's noise gradient goes to its first group."""
+    rows, m = values.shape
+    d_packed, d_noise, d_values = np.empty(len(packed)), np.empty(rows), np.empty(rows * m)
+    solved, work = np.empty(rows * m), np.empty(_extent(sizes)[1])
+    copy(white.reshape(rows * m), solved, rows * m)
+    copy(white_seed.reshape(rows * m), d_values, rows * m)
+    fill(d_packed, 0.0)
+    fill(d_noise, 0.0)
+    entry, square, row = 0, 0, 0
+    for p in range(len(sizes) if math.isfinite(logdet) else 0):
+        n, c, at = sizes[p], counts[p], row * m
+        covariance_adjoint(
+            factors[square:], solved[at:], d_values[at:], c * logdet_seed, n, c * m, work
+        )
+        _pack(work, n, nuggets[p], d_packed[entry:])
+        for i in range(n):
+            d_noise[row + i * c] = work[i * n + i]
+        entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
+    return d_packed, d_noise, d_values.reshape(rows, m)
+
+
+def colour_blocks(
+    packed: Array, white: Array, sizes: Array, counts: Array
+) -> tuple[Array, Array, Array]:
+    """LZ; then the nuggets and factors. A block that fails has a NaN nugget and zero values."""
+    rows, m = white.shape
+    total, largest = _extent(sizes)
+    values, factors, nuggets = np.empty(rows * m), np.empty(total), np.empty(len(sizes))
+    work, no_noise = np.empty(largest), np.empty(1)
+    no_noise[0] = 0.0
+    copy(white.reshape(rows * m), values, rows * m)
+    entry, square, row = 0, 0, 0
+    for p in range(len(sizes)):
+        n, c, factor = sizes[p], counts[p], factors[square:]
+        nuggets[p] = _stable_factor(packed[entry:], no_noise, 0, n, factor, work)
+        if math.isnan(nuggets[p]):
+            fill(factor[: n * n], 0.0)
+        lapack.multiply_triangle(factor, values[row * m :], n, c * m, 0)
+        entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
+    return values.reshape(rows, m), nuggets, factors
+
+
+def colour_blocks_gradient(
+    packed: Array, white: Array, sizes: Array, counts: Array,
+    values: Array, nuggets: Array, factors: Array, seed: Array,
+) -> tuple[Array, Array]:  # fmt: skip
+    """The pullback of `colour_blocks`: ∂/∂S is L⁻ᵀ M L⁻¹, where M mirrors ½ tril(∂/∂Z Zᵀ)."""
+    rows, m = white.shape
+    d_packed, d_white, work = np.empty(len(packed)), np.empty(rows * m), np.empty(_extent(sizes)[1])
+    flat = white.reshape(rows * m)
+    copy(seed.reshape(rows * m), d_white, rows * m)
+    fill(d_packed, 0.0)
+    entry, square, row = 0, 0, 0
+    for p in range(len(sizes)):
+        n, c, factor = sizes[p], counts[p], factors[square:]
+        lapack.multiply_triangle(factor, d_white[row * m :], n, c * m, 1)
+        if not math.isnan(nuggets[p]):
+            lapack.multiply(d_white[row * m :], flat[row * m :], work, n, c * m, n, 1)
+            for i in range(n):
+                for j in range(i + 1):
+                    work[i * n + j] *= 0.5
+                    work[j * n + i] = work[i * n + j]
+            lapack.solve_triangle(factor, work, n, n, 1)
+            lapack.divide_by_triangle(work, factor, n)
+            _pack(work, n, nuggets[p], d_packed[entry:])
+        entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
+    return d_packed, d_white.reshape(rows, m)
+
+
+WHITEN = Primitive(
+    Routine(whiten_blocks, "f1 f1 f2 i1 i1 i0", "f2 f0 f1 f1"),
+    Routine(whiten_blocks_gradient, "f1 f1 f2 i1 i1 i0 f2 f0 f1 f1 f2 f0", "f1 f1 f2"),
+    twin="whiten_blocks",
+)
+COLOUR = Primitive(
+    Routine(colour_blocks, "f1 f2 i1 i1", "f2 f1 f1"),
+    Routine(colour_blocks_gradient, "f1 f2 i1 i1 f2 f1 f1 f2", "f1 f2"),
+    twin="colour_blocks",
+)

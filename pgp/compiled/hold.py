@@ -1,0 +1,13 @@
+"""A copy through which no gradient passes, whether PyTensor or JAX is differentiating."""
+
+from pgp.arrays import Array
+from pgp.compiled.ops import Primitive
+from pgp.compiled.routine import Routine
+
+
+def hold(matrix: Array) -> tuple[Array]:
+    """A copy of the matrix."""
+    return (matrix.copy(),)
+
+
+HOLD = Primitive(Routine(hold, "f2", "f2"), None, twin="hold")

@@ -1,0 +1,395 @@
+"""The Kalman filter for sums of Matérn and Brownian kernels, its pullback and its smoother.
+
+A Matérn process of order p is a cascade of p equal first-order filters, z_a′ = z_(a+1) − z_a in
+units of 1 / rate, with white noise entering the last; z_0 has unit variance and F = sd · z_0.
+In this basis the transition and the process noise are sums of positive terms, so they stay
+accurate however small the step. Order 0 is Brownian motion, whose "rate" is its origin.
+
+Rows are sorted by group and time, and group g owns the rows from `starts[g]` to `starts[g + 1]`.
+`rates` and `sds` are (groups, terms). The length of `state` is the size of the state.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from pgp.arrays import Array
+from pgp.compiled.blocks import FLOOR, NEEDS_NUGGET, NUGGET, fill
+from pgp.compiled.ops import Primitive
+from pgp.compiled.routine import Routine, inner
+
+type State = tuple[int, ...]
+
+FORGOTTEN = 60.0  # after a step this long, the state has no memory of its past
+INTENSITY = (0.0, 2.0, 4.0, 16 / 3)  # of the white noise, by order
+_RECIPROCALS = tuple(1 / k for k in range(1, 40))
+
+
+@inner
+def _transition(orders: Array, rates: Array, gap: float, a: Array, d: int) -> None:
+    """Write the transition matrix for a step of `gap`, which is inf at a group's first row."""
+    o = 0
+    for t in range(len(orders)):
+        p = orders[t]
+        x = gap * rates[t]
+        if p == 0:
+            a[o * d + o] = 0.0 if gap == math.inf else 1.0
+        else:
+            term = 0.0 if x > FORGOTTEN else math.exp(-x)
+            for lead in range(p):
+                for i in range(o, o + p - lead):
+                    a[i * d + i + lead] = term
+                term *= min(x, FORGOTTEN) * _RECIPROCALS[lead]
+        o += max(p, 1)
+
+
+@inner
+def _process_noise(
+    orders: Array, rates: Array, time: float, gap: float, a: Array, q: Array, d: int
+) -> None:
+    """Write the covariance that a step adds, from the moments ∫₀ˣ tᵏ exp(−2t) dt."""
+    o = 0
+    for t in range(len(orders)):
+        p = orders[t]
+        if p == 0:
+            q[o * d + o] = time - rates[t] if gap == math.inf else gap
+            o += 1
+            continue
+        x, decay, top = min(gap * rates[t], FORGOTTEN), a[o * d + o] ** 2, 2 * p - 2
+        x2 = x * x
+        edge = decay * (1.0 if p == 1 else x2 if p == 2 else x2 * x2)
+        if x < 1:  # the series has no cancellation
+            term = total = x * _RECIPROCALS[top]
+            k = top + 1
+            while term > 1e-17 * total:
+                term *= 2 * x * _RECIPROCALS[k]
+                total, k = total + term, k + 1
+            moment = edge * total
+        else:
+            moment, power = 0.5 * (1 - decay), decay
+            for k in range(1, top + 1):
+                power *= x
+                moment = 0.5 * (k * moment - power)
+        for k in range(top, -1, -1):
+            for i in range(max(0, top - k - p + 1), min(p, top - k + 1)):
+                j = top - k - i
+                halves = (0.5 if p - i == 3 else 1.0) * (0.5 if p - j == 3 else 1.0)
+                q[(o + i) * d + o + j] = INTENSITY[p] * halves * moment
+            if k:
+                edge = decay * (x2 * x2 if k == 4 else x2 * x if k == 3 else x2 if k == 2 else x)
+                moment = (2 * moment + edge) * _RECIPROCALS[k - 1]
+        o += p
+
+
+@inner
+def _readout(orders: Array, sds: Array, h: Array) -> None:
+    fill(h, 0.0)
+    o = 0
+    for t in range(len(orders)):
+        h[o] = sds[t]
+        o += max(orders[t], 1)
+
+
+@inner
+def _unit_variance(order: int, rate: float, end: float) -> float:
+    """A term's largest variance for sd = 1, which the nugget is relative to."""
+    return end - rate if order == 0 else 1.0
+
+
+@inner
+def _gain(p: Array, at: int, h: Array, u: Array, state: State) -> float:
+    """Write u = Ph for the matrix that starts at `at`, and return hᵀPh."""
+    d, total = len(state), 0.0
+    for i in range(d):
+        entry = 0.0
+        for j in range(d):
+            entry += p[at + i * d + j] * h[j]
+        u[i] = entry
+        total += h[i] * entry
+    return total
+
+
+@inner
+def _step_back(a: Array, square: Array, columns: Array, m: int, work: Array, state: State) -> None:
+    """Replace a matrix X by AᵀXA, and m columns v by Aᵀv. A is upper triangular."""
+    d = len(state)
+    for i in range(d):
+        for j in range(d):
+            entry = 0.0
+            for k in range(i + 1):
+                entry += a[k * d + i] * square[k * d + j]
+            work[i * d + j] = entry
+    for i in range(d):
+        for j in range(i + 1):
+            entry = 0.0
+            for k in range(j + 1):
+                entry += work[i * d + k] * a[k * d + j]
+            square[i * d + j] = square[j * d + i] = entry
+    for c in range(m):
+        for i in range(d - 1, -1, -1):
+            entry = 0.0
+            for k in range(i + 1):
+                entry += a[k * d + i] * columns[c * d + k]
+            columns[c * d + i] = entry
+
+
+def kalman_filter(
+    rates: Array, sds: Array, noise: Array, values: Array,
+    times: Array, starts: Array, orders: Array, colour: int, stabilise: int, state: State,
+) -> tuple[Array, float, Array, float, Array, Array]:  # fmt: skip
+    """L⁻¹B, or LB with `colour`, and log |S|, which is inf on failure.
+
+    Then each group's nugget variance, the least share of the prior variance that an innovation
+    kept, and the predicted covariances and means. A row with infinite noise is not observed.
+    """
+    d, (n, m) = len(state), values.shape
+    out, nuggets = np.empty((n, m)), np.empty(len(starts) - 1)
+    covariances, means = np.empty(n * d * d), np.empty(n * m * d)
+    scratch = np.empty(4 * d * d + 2 * d + m * d)
+    fill(scratch, 0.0)
+    a, q, p, work = scratch, scratch[d * d :], scratch[2 * d * d :], scratch[3 * d * d :]
+    h, u, mean = (
+        scratch[4 * d * d : 4 * d * d + d],
+        scratch[4 * d * d + d :],
+        scratch[4 * d * d + 2 * d :],
+    )
+    logdet, least = 0.0, 1.0
+    for g in range(len(starts) - 1):
+        rate, level, nuggets[g] = rates[g], FLOOR, 0.0
+        _readout(orders, sds[g], h)
+        for t in range(len(orders)):
+            level += sds[g, t] ** 2 * _unit_variance(orders[t], rate[t], times[starts[g + 1] - 1])
+        for attempt in range(1 + stabilise):
+            fill(p[: d * d], 0.0)
+            fill(mean, 0.0)
+            total, smallest, nugget, last_gap = 0.0, math.inf, nuggets[g], -1.0
+            for row in range(starts[g], starts[g + 1]):
+                gap = times[row] - times[row - 1] if row > starts[g] else math.inf
+                if gap != last_gap:
+                    _transition(orders, rate, gap, a, d)
+                    _process_noise(orders, rate, times[row], gap, a, q, d)
+                last_gap, at = gap, row * d * d
+                for i in range(d):
+                    for j in range(d):
+                        entry = 0.0
+                        for k in range(i, d):
+                            entry += a[i * d + k] * p[k * d + j]
+                        work[i * d + j] = entry
+                for i in range(d):
+                    for j in range(i + 1):
+                        entry = q[i * d + j]
+                        for k in range(j, d):
+                            entry += work[i * d + k] * a[j * d + k]
+                        covariances[at + i * d + j] = covariances[at + j * d + i] = entry
+                s = _gain(covariances, at, h, u, state) + noise[row] + nugget
+                precision, root = 1 / s, math.sqrt(s)
+                total, smallest = total + math.log(s), smallest if s > smallest else s
+                for i in range(d):
+                    for j in range(d):
+                        p[i * d + j] = covariances[at + i * d + j] - u[i] * u[j] * precision
+                for c in range(m):
+                    here, expected = (row * m + c) * d, 0.0
+                    for i in range(d):
+                        entry = 0.0
+                        for k in range(i, d):
+                            entry += a[i * d + k] * mean[c * d + k]
+                        means[here + i] = entry
+                        expected += h[i] * entry
+                    surprise = values[row, c] * root if colour else values[row, c] - expected
+                    out[row, c] = expected + surprise if colour else surprise / root
+                    for i in range(d):
+                        mean[c * d + i] = means[here + i] + u[i] * precision * surprise
+            if attempt == stabilise or (smallest > NEEDS_NUGGET * level and math.isfinite(total)):
+                logdet, least = logdet + total, min(least, smallest / level)
+                break
+            nuggets[g] = NUGGET * level
+    return out, logdet if math.isfinite(logdet) else math.inf, nuggets, least, covariances, means
+
+
+def kalman_filter_gradient(
+    rates: Array, sds: Array, noise: Array, values: Array,
+    times: Array, starts: Array, orders: Array, colour: int, stabilise: int,
+    out: Array, logdet: float, nuggets: Array, least: float, covariances: Array, means: Array,
+    seed: Array, logdet_seed: float, state: State,
+) -> tuple[Array, Array, Array, Array]:  # fmt: skip
+    """The pullback of `kalman_filter`.
+
+    A step's length acts on the predicted covariance through its Lyapunov equation, so the
+    process noise need not be computed again.
+    """
+    d, (n, m) = len(state), values.shape
+    d_rates, d_sds = np.empty(rates.shape), np.empty(sds.shape)
+    d_noise, d_values = np.empty(n), np.empty((n, m))
+    scratch = np.empty(3 * d * d + 4 * d + m * d)
+    fill(scratch, 0.0)
+    a, work, rest = scratch, scratch[d * d :], scratch[2 * d * d :]
+    h, u, d_u = rest[:d], rest[d:], rest[2 * d :]
+    d_h, d_p, d_mean = rest[3 * d :], rest[4 * d :], rest[4 * d + d * d :]
+    for g in range(len(starts) - 1):
+        rate, d_rate, d_nugget, last_gap = rates[g], d_rates[g], 0.0, -1.0
+        _readout(orders, sds[g], h)
+        fill(d_h, 0.0)  # and the two adjoints that follow it
+        fill(d_rate, 0.0)
+        for row in range(starts[g + 1] - 1, starts[g] - 1, -1):
+            at = row * d * d
+            s = _gain(covariances, at, h, u, state) + noise[row] + nuggets[g]
+            precision, root = 1 / s, math.sqrt(s)
+            d_s = precision * (logdet_seed + precision * _gain(d_p, 0, u, d_u, state))
+            for i in range(d):
+                d_u[i] *= -2 * precision
+            for c in range(m):
+                surprise, pull = root * (values[row, c] if colour else out[row, c]), 0.0
+                for i in range(d):
+                    pull += u[i] * d_mean[c * d + i] * precision
+                if colour:
+                    d_expected = seed[row, c]
+                    d_values[row, c] = root * (d_expected + pull)
+                    d_s += 0.5 * (d_expected - pull) * surprise * precision
+                else:
+                    direct = seed[row, c] * root * precision
+                    d_values[row, c], d_expected = direct + pull, -direct - pull
+                    d_s -= (0.5 * direct + pull) * surprise * precision
+                for i in range(d):
+                    d_u[i] += d_mean[c * d + i] * surprise * precision
+                    d_mean[c * d + i] += h[i] * d_expected
+                    d_h[i] += means[(row * m + c) * d + i] * d_expected
+            d_noise[row], d_nugget = d_s, d_nugget + d_s
+            for i in range(d):
+                d_u[i] += d_s * h[i]
+            for i in range(d):
+                d_h[i] += d_s * u[i]
+                for j in range(d):
+                    d_h[i] += covariances[at + i * d + j] * d_u[j]
+                    d_p[i * d + j] += 0.5 * (d_u[i] * h[j] + h[i] * d_u[j])
+            if row == starts[g]:
+                break
+            gap, o = times[row] - times[row - 1], 0
+            for t in range(len(orders)):
+                end = o + orders[t]
+                if orders[t] and gap * rate[t] < FORGOTTEN:
+                    d_x = INTENSITY[orders[t]] * d_p[(end - 1) * (d + 1)]
+                    for i in range(o, end):
+                        feed = 1.0 if i + 1 < end else 0.0
+                        below = min(i + 1, end - 1)
+                        for j in range(d):
+                            drift = (
+                                feed * covariances[at + below * d + j] - covariances[at + i * d + j]
+                            )
+                            d_x += 2 * d_p[i * d + j] * drift
+                        for c in range(m):
+                            here = (row * m + c) * d
+                            d_x += d_mean[c * d + i] * (
+                                feed * means[here + below] - means[here + i]
+                            )
+                    d_rate[t] += d_x * gap
+                o += max(orders[t], 1)
+            if gap != last_gap:
+                _transition(orders, rate, gap, a, d)
+            last_gap = gap
+            _step_back(a, d_p, d_mean, m, work, state)
+        o = 0
+        for t in range(len(orders)):
+            unit = _unit_variance(orders[t], rate[t], times[starts[g + 1] - 1])
+            d_sds[g, t] = d_h[o] + (2 * NUGGET * d_nugget * sds[g, t] * unit if nuggets[g] else 0.0)
+            o += max(orders[t], 1)
+    return d_rates, d_sds, d_noise, d_values
+
+
+def kalman_smoother(
+    rates: Array, sds: Array, noise: Array, white: Array, times: Array, starts: Array,
+    orders: Array, covariances: Array, means: Array, readouts: Array, state: State,
+) -> tuple[Array, Array, Array, Array]:  # fmt: skip
+    """S⁻¹B and the diagonal of S⁻¹; then the posterior means and variance of `readouts[g]` · z."""
+    d, (n, m) = len(state), white.shape
+    solved, diagonal, mean, variance = np.empty((n, m)), np.empty(n), np.empty((n, m)), np.empty(n)
+    scratch = np.empty(3 * d * d + 3 * d + m * d)
+    fill(scratch, 0.0)
+    a, work, rest = scratch, scratch[d * d :], scratch[2 * d * d :]
+    h, u, pulled, curvature, score = (
+        rest[:d],
+        rest[d:],
+        rest[2 * d :],
+        rest[3 * d :],
+        rest[3 * d + d * d :],
+    )
+    for g in range(len(starts) - 1):
+        _readout(orders, sds[g], h)
+        fill(curvature, 0.0)  # and the score that follows it
+        for row in range(starts[g + 1] - 1, starts[g] - 1, -1):
+            precision = 1 / (_gain(covariances, row * d * d, h, u, state) + noise[row])
+            for i in range(d):
+                u[i] *= precision
+            diagonal[row] = precision + _gain(curvature, 0, u, pulled, state)
+            for i in range(d):
+                for j in range(d):
+                    curvature[i * d + j] += (
+                        h[i] * (diagonal[row] * h[j] - pulled[j]) - pulled[i] * h[j]
+                    )
+            for c in range(m):
+                entry = white[row, c] * math.sqrt(precision)
+                for i in range(d):
+                    entry -= u[i] * score[c * d + i]
+                solved[row, c] = entry
+                for i in range(d):
+                    score[c * d + i] += h[i] * entry
+            prior = _gain(covariances, row * d * d, readouts[g], u, state)
+            variance[row] = prior - _gain(curvature, 0, u, pulled, state)
+            for c in range(m):
+                entry = 0.0
+                for i in range(d):
+                    entry += readouts[g, i] * means[(row * m + c) * d + i] + u[i] * score[c * d + i]
+                mean[row, c] = entry
+            if row > starts[g]:
+                _transition(orders, rates[g], times[row] - times[row - 1], a, d)
+                _step_back(a, curvature, score, m, work, state)
+    return solved, diagonal, mean, variance
+
+
+def simulate_states(
+    rates: Array, times: Array, starts: Array, orders: Array, white: Array
+) -> tuple[Array]:
+    """Prior draws of the state, (rows, state, draws), from standard normals of that shape."""
+    _, d, m = white.shape
+    states, a, q = np.empty(white.shape), np.empty(d * d), np.empty(d * d)
+    fill(a, 0.0)
+    fill(q, 0.0)
+    for g in range(len(starts) - 1):
+        for row in range(starts[g], starts[g + 1]):
+            gap = times[row] - times[row - 1] if row > starts[g] else math.inf
+            _transition(orders, rates[g], gap, a, d)
+            _process_noise(orders, rates[g], times[row], gap, a, q, d)
+            for i in range(d):
+                for j in range(i + 1):  # Cholesky in place, allowing a step of zero
+                    entry = q[i * d + j]
+                    for k in range(j):
+                        entry -= q[i * d + k] * q[j * d + k]
+                    pivot = math.sqrt(max(entry, 0.0)) if i == j else q[j * d + j]
+                    q[i * d + j] = entry / pivot if pivot > 0 else 0.0
+                for c in range(m):
+                    entry = 0.0
+                    for k in range(i + 1):
+                        entry += q[i * d + k] * white[row, k, c]
+                    for k in range(i, d if row > starts[g] else i):
+                        entry += a[i * d + k] * states[row - 1, k, c]
+                    states[row, i, c] = entry
+    return (states,)
+
+
+SIMULATE = Routine(simulate_states, "f2 f1 i1 i1 f3", "f3")
+
+
+@cache
+def filter_for(size: int) -> Primitive:
+    """The filter for a state of this size."""
+    inputs, outputs = "f2 f2 f1 f2 f1 i1 i1 i0 i0", "f2 f0 f1 f0 f1 f1"
+    return Primitive(
+        Routine(kalman_filter, inputs, outputs, size),
+        Routine(kalman_filter_gradient, f"{inputs} {outputs} f2 f0", "f2 f2 f1 f2", size),
+        twin="kalman_filter",
+    )
+
+
+def smoother_for(size: int) -> Routine:
+    """The smoother for a state of this size."""
+    return Routine(kalman_smoother, "f2 f2 f1 f2 f1 i1 i1 f1 f1 f2", "f2 f1 f2 f1", size)

@@ -1,0 +1,131 @@
+"""SciPy's BLAS and LAPACK for routines, on row-major matrices and without the GIL.
+
+A row-major lower triangle is Fortran's upper one, which is why every call says `_UPPER`.
+Matrices are passed as contiguous arrays of any shape, with their sizes beside them.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import get_cython_function_address, intrinsic
+
+from pgp.arrays import Array
+from pgp.compiled.routine import inner
+
+_UPPER, _NO, _YES, _LEFT, _RIGHT = (np.uint8(ord(letter)) for letter in "UNTLR")
+
+
+def _external(library: str, name: str) -> Any:
+    """A Fortran routine, called with a tuple. LAPACK's `info` is the return value."""
+    symbol = f"pgp_{name}"  # a name rather than an address keeps callers cacheable
+    binding.add_symbol(symbol, get_cython_function_address(f"scipy.linalg.cython_{library}", name))
+
+    @intrinsic
+    def call(typing_context: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+            pointers = []
+            for kind, value in zip(
+                arguments, cgutils.unpack_tuple(builder, packed[0]), strict=True
+            ):
+                if isinstance(kind, types.Array):
+                    pointers.append(context.make_array(kind)(context, builder, value).data)
+                    continue
+                if isinstance(kind, types.Integer) and kind != types.uint8:
+                    value = context.cast(builder, value, kind, types.int32)
+                pointers.append(cgutils.alloca_once_value(builder, value))
+            info = cgutils.alloca_once_value(builder, ir.IntType(32)(0))
+            pointers += [info] if library == "lapack" else []
+            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
+            callee = cgutils.get_or_insert_function(builder.module, kind, symbol)
+            builder.call(callee, [builder.bitcast(p, cgutils.voidptr_t) for p in pointers])
+            return builder.load(info)
+
+        return types.int32(arguments), generate
+
+    return call
+
+
+_potrf, _potri, _trtri, _geqrf, _gesv = (
+    _external("lapack", name) for name in ("dpotrf", "dpotri", "dtrtri", "dgeqrf", "dgesv")
+)
+_gemm, _gemv, _syrk, _syr2k, _trsm, _trmm = (
+    _external("blas", name) for name in ("dgemm", "dgemv", "dsyrk", "dsyr2k", "dtrsm", "dtrmm")
+)
+
+
+@inner
+def cholesky(matrix: Array, n: int) -> bool:
+    """Replace the lower triangle by its Cholesky factor L, and say whether that worked."""
+    return _potrf((_UPPER, n, matrix, n)) == 0
+
+
+@inner
+def invert_from_cholesky(factor: Array, n: int) -> None:
+    """Replace L by the lower triangle of (LLᵀ)⁻¹."""
+    _potri((_UPPER, n, factor, n))
+
+
+@inner
+def invert_triangle(factor: Array, n: int) -> None:
+    """Replace L by L⁻¹."""
+    _trtri((_UPPER, _NO, n, factor, n))
+
+
+@inner
+def solve_triangle(factor: Array, values: Array, n: int, m: int, transpose: int) -> None:
+    """Replace the n × m matrix B by L⁻¹B or L⁻ᵀB."""
+    _trsm((_RIGHT, _UPPER, _YES if transpose else _NO, _NO, m, n, 1.0, factor, n, values, m))
+
+
+@inner
+def divide_by_triangle(values: Array, factor: Array, n: int) -> None:
+    """Replace the n × n matrix B by BL⁻¹."""
+    _trsm((_LEFT, _UPPER, _NO, _NO, n, n, 1.0, factor, n, values, n))
+
+
+@inner
+def multiply_triangle(factor: Array, values: Array, n: int, m: int, transpose: int) -> None:
+    """Replace the n × m matrix B by LB or LᵀB."""
+    _trmm((_RIGHT, _UPPER, _YES if transpose else _NO, _NO, m, n, 1.0, factor, n, values, m))
+
+
+@inner
+def gram(values: Array, out: Array, n: int, m: int) -> None:
+    """Write the lower triangle of BᵀB, for an n × m matrix B."""
+    _syrk((_UPPER, _NO, m, n, 1.0, values, m, 0.0, out, m))
+
+
+@inner
+def add_products(
+    weight: float, left: Array, right: Array, keep: float, out: Array, n: int, m: int
+) -> None:
+    """Write the lower triangle of weight (ABᵀ + BAᵀ) + keep C, for n × m matrices A and B."""
+    _syr2k((_UPPER, _YES, n, m, weight, left, m, right, m, keep, out, n))
+
+
+@inner
+def multiply(left: Array, right: Array, out: Array, n: int, k: int, m: int, flip: int) -> None:
+    """Write the n × m product AB over an inner size k, or ABᵀ with `flip`."""
+    order, stride = (_YES, k) if flip else (_NO, m)
+    _gemm((order, _NO, m, n, k, 1.0, right, stride, left, k, 0.0, out, m))
+
+
+@inner
+def apply(matrix: Array, vector: Array, out: Array, n: int, m: int, transpose: int) -> None:
+    """Write Av or Aᵀv, for an n × m matrix A."""
+    _gemv((_NO if transpose else _YES, m, n, 1.0, matrix, m, vector, 1, 0.0, out, 1))
+
+
+@inner
+def orthogonalise_rows(values: Array, n: int, m: int, work: Array) -> None:
+    """Replace the n × m matrix B by L of B = LQ. `work` holds at least 33 n numbers."""
+    _geqrf((m, n, values, m, work, work[n:], len(work) - n))
+
+
+@inner
+def solve_rows(matrix: Array, values: Array, n: int, m: int, pivots: Array) -> bool:
+    """Replace the m × n matrix B by BA⁻¹, and A by its LU factors."""
+    return _gesv((n, m, matrix, n, pivots, values, n)) == 0

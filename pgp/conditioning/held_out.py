@@ -1,0 +1,128 @@
+"""The distribution of some rows given all the others, without refitting.
+
+With P = Σ⁻¹ and α = P r, the rows g have precision P_gg and mean y_g − P_gg⁻¹ α_g.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgp.arrays import LOG_2PI, Array
+from pgp.conditioning.factored import Factored
+from pgp.errors import InputError
+from pgp.limits import require_memory
+from pgp.solvers.low_rank import WeightPosterior
+from pgp.solvers.roots import solve_lower
+
+_CANCELLED = 1e-6  # the share of S⁻¹ that P must keep for Woodbury's subtraction to be trusted
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Log densities, one for each row or group, and a replicate of each row."""
+
+    logp: Array
+    replicate: Array
+
+
+def leave_rows_out(fit: Factored, rng: np.random.Generator) -> HeldOut:
+    """Each row given the rest."""
+    _require_densities(fit)
+    structured = fit.solver.inverse_diagonal()
+    precision = structured.copy()
+    for part, pulls in _pulls(fit):
+        precision[part] -= pulls**2 @ fit.weights.signs
+    with np.errstate(divide="ignore", invalid="ignore"):
+        miss, variance = fit.alpha / precision, 1 / precision
+    for row in np.flatnonzero(precision < _CANCELLED * structured):
+        if fit.layout.structure is None:
+            features, root, (miss[row],) = _refitted(fit, np.array([row]))
+            variance[row] = fit.noise[row] + ((features @ root) ** 2).sum()
+    if not (variance > 0).all() or not np.isfinite(variance).all():
+        raise InputError("sigma is too small for leave-one-out in float64. Use a larger sigma.")
+    logp = -0.5 * (LOG_2PI + np.log(variance) + miss**2 / variance)
+    return HeldOut(logp, fit.data.y - miss + np.sqrt(variance) * rng.standard_normal(len(miss)))
+
+
+def leave_groups_out(fit: Factored, groups: Sequence[Array], rng: np.random.Generator) -> HeldOut:
+    """Each set of rows, jointly, given the rest."""
+    _require_densities(fit)
+    pulls = np.vstack([pull for _, pull in _pulls(fit)])
+    logp, replicate = np.empty(len(groups)), np.empty(len(fit.rows))
+    for number, rows in enumerate(groups):
+        white = rng.standard_normal(len(rows))
+        held = _with_structure if fit.layout.structure else _without_structure
+        logdet, quadratic, miss, scatter = held(fit, rows, pulls[rows], white)
+        logp[number] = -0.5 * (len(rows) * LOG_2PI + logdet + quadratic)
+        replicate[rows] = fit.data.y[rows] - miss + scatter
+    return HeldOut(logp, replicate)
+
+
+type Group = tuple[float, float, Array, Array]
+"""A group's log determinant, quadratic form, distance from its mean, and a draw about zero."""
+
+
+def _with_structure(fit: Factored, rows: Array, pulls: Array, white: Array) -> Group:
+    require_memory(
+        4 * len(rows) ** 2, f"Leaving out {len(rows):,} rows at once", "Use smaller groups."
+    )
+    precision = (
+        fit.solver.inverse_block(rows, len(fit.rows)) - (pulls * fit.weights.signs) @ pulls.T
+    )
+    try:
+        factor = np.linalg.cholesky(precision)
+    except np.linalg.LinAlgError as error:
+        raise InputError(
+            "sigma is too small to leave groups out in float64. Use a larger one."
+        ) from error
+    half = solve_lower(factor, fit.alpha[rows, None])
+    miss, scatter = solve_lower(factor, np.column_stack([half, white]), transpose=True).T
+    return -2 * np.log(factor.diagonal()).sum(), (half**2).sum(), miss, scatter
+
+
+def _without_structure(fit: Factored, rows: Array, pulls: Array, white: Array) -> Group:
+    """The covariance is noise plus low rank, so a large group needs no square matrix."""
+    sd = np.sqrt(fit.noise[rows])
+    vectors, values, _ = np.linalg.svd(pulls * sd[:, None], full_matrices=False)
+    kept = 1 - values**2
+    if kept.min(initial=1) > _CANCELLED:
+        pull = sd * fit.alpha[rows]
+        miss = sd * (pull + vectors @ ((1 / kept - 1) * (pull @ vectors)))
+    else:
+        features, root, miss = _refitted(fit, rows)
+        vectors, values, _ = np.linalg.svd(features @ root / sd[:, None], full_matrices=False)
+        kept = 1 / (1 + values**2)
+    along = (miss / sd) @ vectors
+    quadratic = ((miss / sd - vectors @ along) ** 2).sum() + kept @ along**2
+    scatter = sd * (white + vectors @ ((kept**-0.5 - 1) * (white @ vectors)))
+    return 2 * np.log(sd).sum() - np.log(kept).sum(), quadratic, miss, scatter
+
+
+def _refitted(fit: Factored, rows: Array) -> tuple[Array, Array, Array]:
+    """For rows that alone settle a weight: their Φ, the root without them, and their miss."""
+    weight = fit.noise**-0.5
+    weight[rows] = 0.0
+    posterior = WeightPosterior.given(
+        fit.all_features * weight[:, None], fit.residual * weight, fit.low_rank.signs
+    )
+    features = fit.all_features[rows]
+    return features, posterior.root, fit.residual[rows] - features @ posterior.mean
+
+
+def _pulls(fit: Factored) -> Iterator[tuple[slice, Array]]:
+    """Chunks of V, where P = S⁻¹ − V · signs · Vᵀ."""
+    if fit.layout.structure:
+        spread = fit.all_features @ fit.weights.root
+        yield slice(None), fit.solver.solve(spread) if spread.size else spread
+        return
+    for part, features in fit.features():
+        yield part, features @ fit.weights.root / fit.noise[part, None]
+
+
+def _require_densities(fit: Factored) -> None:
+    if fit.rank < len(fit.rows):
+        raise InputError(
+            "Without noise, some rows are determined exactly by the others, so their leave-one-out "
+            "density is infinite. Use sigma > 0, or drop the repeated rows."
+        )

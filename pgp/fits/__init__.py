@@ -1,0 +1,1 @@
+"""From a trace of hyperparameters to conditionals, labelled results and files."""

@@ -1,0 +1,31 @@
+"""Covariance functions, in Rasmussen & Williams' conventions.
+
+Kernels add and multiply, and ``eta**2 * k`` scales one. Each takes ``on=`` to select columns.
+"""
+
+from pgp.kernels.base import Kernel
+from pgp.kernels.custom import Custom
+from pgp.kernels.finite import Constant, Coregion, Cosine, Linear, Polynomial
+from pgp.kernels.nonstationary import Brownian, Gibbs, Scaled, Warped
+from pgp.kernels.periodic import Periodic
+from pgp.kernels.radial import ExpQuad, Matern12, Matern32, Matern52, RatQuad
+
+__all__ = [
+    "Brownian",
+    "Constant",
+    "Coregion",
+    "Cosine",
+    "Custom",
+    "ExpQuad",
+    "Gibbs",
+    "Kernel",
+    "Linear",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "Periodic",
+    "Polynomial",
+    "RatQuad",
+    "Scaled",
+    "Warped",
+]

@@ -1,0 +1,308 @@
+"""Kernels of finite rank. Each is defined by its features, so it is exact in both spaces."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pgp.arrays import Array, Value, is_tensor, join, namespace, row_products, shape_of, stack
+from pgp.errors import InputError, NotMercerError
+from pgp.inputs import Key, Pairs, Rows
+from pgp.inputs.columns import NUMBERS
+from pgp.inputs.rows import as_keys
+from pgp.kernels.base import FiniteKernel, as_column, at_pairs, product_slopes, uniform_scale
+from pgp.parameters import (
+    ANY_SIGN,
+    NON_NEGATIVE,
+    count,
+    labels_of,
+    length,
+    number,
+    parameter,
+    per_column,
+    positions,
+    require_kind,
+)
+
+
+class Constant(FiniteKernel):
+    """sd² everywhere: a level shared by all inputs. With ``by=`` it is a random intercept.
+
+    Parameters
+    ----------
+    sd : float, tensor or PerGroup
+        The standard deviation of the level.
+    on : optional
+        Accepted like any kernel's, and without effect.
+    """
+
+    def __init__(self, sd: Any = 1.0, *, on: Any = None) -> None:
+        super().__init__(sd=parameter(sd, "sd", NON_NEGATIVE), on=as_keys(on))
+
+    def covariance(self, pairs: Pairs) -> Value:
+        return at_pairs(self.sd, pairs) ** 2 * np.ones(pairs.shape)
+
+    def features(self, rows: Rows) -> Value:
+        return np.ones((len(rows), 1))
+
+    def slopes(self, rows: Rows, wrt: Key) -> Array:
+        return np.zeros((len(rows), 1))
+
+    def scale(self, rows: Rows) -> Value:
+        return uniform_scale(self.sd, rows, 1)
+
+    def as_amplitude(self) -> Value | None:
+        return self.sd
+
+
+class Monomials(FiniteKernel):
+    """Products of powers of the centred inputs."""
+
+    center: Value
+    center_kind: str
+
+    def __init__(self, sd: Value, center: Any, on: Any, **fields: Any) -> None:
+        kind = NUMBERS
+        if not is_tensor(center):
+            center, kind = positions(center, "center")
+        center = number(center, "center", ANY_SIGN, max_ndim=int(shape_of(center) != (1,)))
+        super().__init__(sd=sd, center=center, center_kind=kind, on=as_keys(on), **fields)
+
+    def products(self, dimensions: int) -> list[tuple[int, ...]]:
+        """For each feature, the positions of the columns that are multiplied."""
+        raise NotImplementedError
+
+    def features(self, rows: Rows) -> Value:
+        columns = self._centred(rows)
+        return stack([_product(columns, p, len(rows)) for p in self.products(len(columns))], axis=1)
+
+    def slopes(self, rows: Rows, wrt: Key) -> Array:
+        columns, keys = self._centred(rows), rows.keys(self.on)
+        products = self.products(len(columns))
+        slopes = np.zeros((len(rows), len(products)))
+        for k, product in enumerate(products):
+            for place in (place for place, j in enumerate(product) if keys[j] == wrt):
+                slopes[:, k] += _product(columns, product[:place] + product[place + 1 :], len(rows))
+        return slopes
+
+    def _centred(self, rows: Rows) -> list[Value]:
+        keys, centers = rows.keys(self.on), per_column(self.center, "center", rows, self.on, ())
+        for key in keys:
+            require_kind(rows, key, self.center_kind, "center")
+        return [rows.numbers(key) - center for key, center in zip(keys, centers, strict=True)]
+
+
+def _product(columns: Sequence[Value], chosen: tuple[int, ...], length: int) -> Value:
+    return reduce(lambda total, j: total * columns[j], chosen, np.ones(length))
+
+
+def products_up_to(degree: int, dimensions: int) -> list[tuple[int, ...]]:
+    """The monomials of total degree up to `degree`, lowest first."""
+    choose = itertools.combinations_with_replacement
+    return [p for order in range(degree + 1) for p in choose(range(dimensions), order)]
+
+
+class Linear(Monomials):
+    """Σ sd_j² (x_j − c_j)(x′_j − c_j): a slope for each column, with no intercept.
+
+    Parameters
+    ----------
+    sd : float, tensor, PerGroup or one per column
+        The standard deviation of the slopes.
+    center : float, date, tensor or one per column
+        Where the functions are zero.
+    on : str, int or list, optional
+        The input columns.
+    """
+
+    def __init__(self, sd: Any = 1.0, *, center: Any = 0.0, on: Any = None) -> None:
+        super().__init__(parameter(sd, "sd", NON_NEGATIVE, max_ndim=1), center, on)
+
+    def products(self, dimensions: int) -> list[tuple[int, ...]]:
+        return [(j,) for j in range(dimensions)]
+
+    def scale(self, rows: Rows) -> Value:
+        return uniform_scale(self.sd, rows, len(per_column(self.sd, "sd", rows, self.on, ())))
+
+
+class Polynomial(Monomials):
+    """sd² (offset + (x − c)·(x′ − c))^degree.
+
+    Parameters
+    ----------
+    degree : int
+        The highest total power.
+    sd, center, on
+        As for `Linear`, with a single `sd`.
+    offset : float or tensor
+        The weight of the lower powers; not negative.
+    """
+
+    degree: int
+    offset: Value
+    shown = ("degree", "sd", "offset")
+
+    def __init__(
+        self, degree: int, sd: Any = 1.0, *, offset: Any = 1.0, center: Any = 0.0, on: Any = None
+    ) -> None:
+        sd, offset = parameter(sd, "sd", NON_NEGATIVE), number(offset, "offset", NON_NEGATIVE)
+        super().__init__(sd, center, on, degree=count(degree, "degree"), offset=offset)
+
+    def products(self, dimensions: int) -> list[tuple[int, ...]]:
+        return products_up_to(self.degree, dimensions)
+
+    def scale(self, rows: Rows) -> Value:
+        products = self.products(len(rows.keys(self.on)))
+        spare = np.array([self.degree - len(product) for product in products])
+        repeats = [math.prod(math.factorial(p.count(j)) for j in set(p)) for p in products]
+        orderings = np.array([math.perm(self.degree, len(p)) for p in products]) / repeats
+        return as_column(self.sd, rows) * np.sqrt(orderings) * self.offset ** (spare / 2)
+
+
+def waves(column: Value, period: Value, orders: Array) -> Value:
+    """cos and then sin of 2π · order · x / period, with whole periods removed first."""
+    xp = namespace(column, period)
+    turns = (
+        column[:, None] / period if xp is not np else np.remainder(column[:, None], period) / period
+    )
+    angle = 2 * math.pi * turns * orders
+    return xp.concatenate([xp.cos(angle), xp.sin(angle)], axis=1)
+
+
+def wave_slopes(column: Array, period: Value, orders: Array) -> Array:
+    """The derivatives of `waves`."""
+    cos, sin = np.hsplit(waves(column, period, orders), 2)
+    return np.hstack([-sin * orders, cos * orders]) * (2 * np.pi / period)
+
+
+class Cosine(FiniteKernel):
+    """sd² Π cos(2πΔ_j / period_j): one sinusoid of unknown phase and size.
+
+    It is a product over columns, since the cosine of a distance is no kernel beyond one column.
+
+    Parameters
+    ----------
+    period, sd, on
+        As for `Periodic`.
+    """
+
+    period: Value
+    timed: tuple[int, ...]
+    shown = ("period", "sd")
+
+    def __init__(self, period: Any, sd: Any = 1.0, *, on: Any = None) -> None:
+        period, timed = length(period, "period")
+        sd = parameter(sd, "sd", NON_NEGATIVE)
+        super().__init__(period=period, sd=sd, on=as_keys(on), timed=timed)
+
+    def features(self, rows: Rows) -> Value:
+        return reduce(row_products, (waves(*axis) for axis in self._axes(rows).values()))
+
+    def slopes(self, rows: Rows, wrt: Key) -> Array:
+        axes = self._axes(rows).items()
+        return product_slopes([(waves(*a), wave_slopes(*a) * (key == wrt)) for key, a in axes])
+
+    def scale(self, rows: Rows) -> Value:
+        return uniform_scale(self.sd, rows, 2 ** len(rows.keys(self.on)))
+
+    def _axes(self, rows: Rows) -> dict[Key, tuple[Value, Value, Array]]:
+        periods = per_column(self.period, "period", rows, self.on, self.timed)
+        return {
+            key: (rows.numbers(key), as_column(period, rows), np.ones(1))
+            for key, period in zip(rows.keys(self.on), periods, strict=True)
+        }
+
+
+class Coregion(FiniteKernel):
+    """B[a, b] between outputs a and b. Multiply it by a kernel for correlated functions.
+
+    Parameters
+    ----------
+    W : (P, R) array or tensor, optional
+        Loadings: B = W Wᵀ + diag(kappa). The factor from `pm.LKJCholeskyCov` will do.
+    kappa : float or (P,), optional
+        A variance for each output's own part.
+    B : (P, P) array or tensor, optional
+        The covariance itself, in place of `W` and `kappa`.
+    labels : sequence or str, optional
+        The label of each row, or the name of a coordinate of the model. A DataFrame or a model
+        variable with `dims` brings its own; otherwise the outputs are 0, …, P − 1.
+    on : str or int, optional
+        The column of output labels.
+    """
+
+    loadings: Value
+    labels: tuple[Any, ...]
+    shown = ("labels",)
+
+    def __init__(
+        self,
+        W: Any = None,
+        kappa: Any = None,
+        *,
+        B: Any = None,
+        labels: Any = None,
+        on: Any = None,
+    ) -> None:
+        if (W is None) == (B is None) or (B is not None and kappa is not None):
+            raise InputError("Coregion takes W (with kappa, if wanted) or else B. Give one.")
+        given = B if W is None else W
+        matrix = number(given, "W" if B is None else "B", ANY_SIGN, max_ndim=2)
+        if not shape_of(matrix):
+            raise InputError("Coregion needs a matrix with one row for each output.")
+        loadings = _root(matrix) if W is None else matrix if matrix.ndim == 2 else matrix[:, None]
+        outputs = shape_of(loadings)[0]
+        if kappa is not None:
+            kappa = number(kappa, "kappa", NON_NEGATIVE, max_ndim=1)
+            if shape_of(kappa) not in ((), (outputs,)):
+                raise InputError(f"kappa must be one number, or one for each of {outputs} outputs.")
+            loadings = join([loadings, np.eye(outputs) * kappa**0.5], axis=1)
+        labels = given.index if labels is None and isinstance(given, pd.DataFrame) else labels
+        try:
+            labels = labels_of(given, labels, "Coregion")
+        except InputError:
+            if labels is not None:
+                raise
+            labels = tuple(range(outputs))
+        if len(labels) != outputs:
+            raise InputError(f"Coregion has {outputs} rows and {len(labels)} labels. Match them.")
+        super().__init__(loadings=loadings, labels=labels, sd=1.0, on=as_keys(on))
+
+    def features(self, rows: Rows) -> Value:
+        keys = rows.keys(self.on)
+        if len(keys) > 1:
+            raise InputError("Coregion reads one column of output labels. Select it with on=.")
+        found = rows.labels(keys[0])
+        index = pd.Index(self.labels).get_indexer(found)
+        if (index < 0).any():
+            raise InputError(
+                f"Column {keys[0]!r} has the output {found[index < 0].tolist()[0]!r}, and "
+                f"Coregion's are {list(self.labels)}. Name its rows with labels=."
+            )
+        return self.loadings[index]
+
+    def slopes(self, rows: Rows, wrt: Key) -> Array:
+        return np.zeros((len(rows), self.loadings.shape[1]))
+
+    def scale(self, rows: Rows) -> Value:
+        return uniform_scale(self.sd, rows, shape_of(self.loadings)[1])
+
+
+def _root(covariance: Value) -> Value:
+    shape = shape_of(covariance)
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise InputError(f"Coregion's B has shape {shape}. It must be a square matrix.")
+    if is_tensor(covariance):
+        return namespace(covariance).linalg.cholesky(covariance)
+    values, vectors = np.linalg.eigh(covariance)
+    size = np.abs(covariance).max()
+    if values[0] < -1e-12 * size or np.abs(covariance - covariance.T).max() > 1e-12 * size:
+        raise NotMercerError(
+            f"Coregion's B must be symmetric with no negative eigenvalue; its least is "
+            f"{values[0]:.8g}. Build it from W and kappa."
+        )
+    return vectors * np.sqrt(np.maximum(values, 0))

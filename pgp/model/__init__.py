@@ -1,0 +1,1 @@
+"""The PyMC side. It is imported only when a model is built, since importing PyMC sets options."""

@@ -1,0 +1,137 @@
+"""The checks made when a GP joins a model, all before the model is changed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+
+from pgp.arrays import INTERPRETED, Value, is_tensor, shape_of
+from pgp.bases.approximation import approximations_in
+from pgp.binding import Bind, Binder, is_random
+from pgp.conditioning.guards import require_mercer_on, require_pointwise
+from pgp.errors import InputError
+from pgp.inputs import Table
+from pgp.kernels import Kernel
+from pgp.sites import Registry, registry_of
+from pgp.terms import Component, Term
+from pgp.tree import tensors_in, walk
+
+
+def current_model(method: str) -> tuple[Any, Registry]:
+    """The model being built, and what pgp has put in it."""
+    model = pm.Model.get_context(error_if_none=False)
+    if model is None:
+        raise InputError(
+            f"{method} adds to a PyMC model. Call it inside `with pm.Model():`, or use condition "
+            "if the hyperparameters are fixed."
+        )
+    return model, registry_of(model)
+
+
+def require_free_names(model: Any, names: Iterable[str]) -> None:
+    """Raise if the model has a variable or dimension with any of these names."""
+    listed = list(names)
+    for name in listed:
+        if not isinstance(name, str):
+            raise InputError(f"The first argument is the variable's name, not {name!r}.")
+        taken = model.name_for(name) in model.root.named_vars or name in model.coords
+        if taken or listed.count(name) > 1:
+            raise InputError(
+                f"The model already has something called {name!r}. Choose another name; or, if "
+                "you are running a cell again, start from a new pm.Model()."
+            )
+
+
+def second_use(name: str) -> InputError:
+    """The error for a GP that cannot be shared between two variables."""
+    return InputError(
+        f"A GP called {name!r} is already in this model, and a second use would be an independent "
+        "copy. Use it once on all the inputs together and index the result, or share it in weight "
+        "space through latent (on the same groups). For an independent GP, choose another name."
+    )
+
+
+def at_start(model: Any) -> Bind:
+    """Binds declarations to the values from which sampling would start."""
+    binder, values = Binder(is_random), dict[Any, Value]()
+
+    def lookup(variable: Any) -> Value:
+        if variable not in values:
+            start = model.rvs_to_initial_values.get(variable)
+            try:
+                start = (
+                    support_point(variable) if start is None or isinstance(start, str) else start
+                )
+                start = pt.broadcast_to(start, shape_of(variable))
+                (values[variable],) = binder.evaluate([start], lookup)
+            except (NotImplementedError, RecursionError):  # it has no support point of its own
+                values[variable] = pm.draw(variable, mode=INTERPRETED, random_seed=0)
+        return values[variable]
+
+    return binder.at(lookup)
+
+
+def check_components(
+    model: Any, components: Sequence[Component], terms: Sequence[Term], table: Table
+) -> None:
+    """The checks that `condition` makes, at the starting values where they need numbers."""
+    if not len(table):
+        raise InputError("There are no rows to put in the model. Pass at least one.")
+    bind = at_start(model)
+    require_pointwise(components, table, bind)
+    require_mercer_on(terms, table, bind)
+    for basis in approximations_in(tuple(components)):
+        shape = basis.kernel.replace(sd=1.0)
+        if not tensors_in(shape):
+            bind(basis.replace(kernel=shape)).warn_if_coarse(table)
+    for term in terms:
+        if term.by:
+            _reject_vectors_by_group(model, term, set(table.groups(term.by).levels))
+
+
+def row_dimension(model: Any, dims: Any, length: int, kept: Any = None) -> tuple[str | None, Any]:
+    """The dimension for a variable with a value a row, and coordinates for it if it is new."""
+    names = [dims] if isinstance(dims, str) else list(dims or ())
+    if len(names) > 1:
+        raise InputError(f"A GP's values form one vector, so dims={dims!r} must be one name.")
+    if not names or names[0] not in model.dim_lengths:
+        return (names[0], np.arange(length) if kept is None else kept) if names else (None, None)
+    found = int(model.dim_lengths[names[0]].eval(mode=INTERPRETED))
+    if found == length:
+        return names[0], None
+    if kept is None or found <= kept[-1]:
+        raise InputError(f"The dimension {names[0]!r} has length {found}, and x has {length} rows.")
+    labels = model.coords[names[0]] or range(found)
+    return f"{names[0]}_observed", [labels[row] for row in kept]
+
+
+def add_dimension(model: Any, wanted: str, labels: Sequence[Any], fallback: str) -> str:
+    """A dimension with exactly these labels: `wanted` if it has them or is free."""
+    plain = all(isinstance(label, int) for label in labels)
+    values = tuple(label if plain else _text(label) for label in labels)
+    for name in (wanted, fallback, f"{fallback}_"):
+        if name not in model.coords and name not in model.root.named_vars:
+            model.add_coord(name, values)
+        if name in model.coords and model.coords[name] == values:
+            return name
+    raise InputError(f"The model's dimension {fallback!r} has other labels. Rename the GP.")
+
+
+def _text(label: Any) -> str:
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def _reject_vectors_by_group(model: Any, term: Term, levels: set[Any]) -> None:
+    """With as many groups as columns, only its coordinates show what a vector was meant for."""
+    for kernel in (node for node in walk(term.kernel) if isinstance(node, Kernel)):
+        for field in ("ls", "sd", "period"):
+            value = getattr(kernel, field, None)
+            dims = model.named_vars_to_dims.get(value.name, ()) if is_tensor(value) else ()
+            if len(dims) == 1 and set(model.coords.get(dims[0]) or ()) == levels:
+                raise InputError(
+                    f"{value.name} has a value for each group, but as a plain vector it would be "
+                    f"read as one per column or function. Write {field}=pgp.PerGroup({value.name})."
+                )

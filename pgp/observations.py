@@ -1,0 +1,164 @@
+"""The data of a fit: inputs, responses, noise and offset, checked against each other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pgp.arrays import Array, Value, folded, is_tensor, ndim, shape_of
+from pgp.errors import InputError, warn
+from pgp.inputs import Key, Rows, Table
+from pgp.inputs.columns import NUMBERS, as_series, read_numbers
+from pgp.inputs.table import data_value, is_lazy
+from pgp.parameters import ANY_SIGN, NON_NEGATIVE, PerGroup, number, parameter, per_row
+from pgp.terms import Component
+from pgp.tree import Node
+
+
+class Column(Node):
+    """A per-row value that is read from a column, of the fit's table or of a new one."""
+
+    key: Key
+
+    def __repr__(self) -> str:
+        return f"column {self.key!r}"
+
+
+class Observations(Node):
+    """y = F(table) + offset + noise of standard deviation sigma."""
+
+    table: Table
+    y: Array
+    sigma: Any
+    offset: Any
+    kept: Array | None
+    """Which of the user's rows remain, if some had no y."""
+
+    @classmethod
+    def read(
+        cls, components: Sequence[Component], x: Any, y: Any, sigma: Any, offset: Any = 0.0
+    ) -> "Observations":
+        """Check what the user gave, and leave out the rows where y is missing."""
+        named = [value for value in (sigma, offset) if isinstance(value, str)]
+        labels = [
+            key
+            for value in (sigma, offset)
+            if isinstance(value, PerGroup)
+            for key in value.by or ()
+        ]
+        table = read_inputs(components, x, y if isinstance(y, str) else None, [*named, *labels])
+        if isinstance(y, str):
+            y = table.column(y)
+        else:
+            y = _aligned(data_value(y, table.watched), "y", x, table)
+        y, kind = read_numbers(y, "y", table.index, allow_missing=True)
+        if kind != NUMBERS:
+            raise InputError(f"y holds {kind}. Convert it to numbers in a unit of your choice.")
+        kept = None if not np.isnan(y).any() else np.flatnonzero(~np.isnan(y))
+        sigma, offset = (
+            row_values(value, name, sign, components, x, table, kept)
+            for value, name, sign in ((sigma, "sigma", NON_NEGATIVE), (offset, "offset", ANY_SIGN))
+        )
+        if kept is not None:
+            warn(f"y is missing in {len(y) - len(kept)} of {len(y)} rows, which are left out.")
+            table, y = table.keep(kept), y[kept]
+        data = cls(table=table, y=y, sigma=sigma, offset=offset, kept=kept)
+        number(data.noise_sd(), "sigma", NON_NEGATIVE, max_ndim=1)
+        return data
+
+    def noise_sd(self) -> Value:
+        """A scalar, or one value a row."""
+        return value_at(self.sigma, self.table)
+
+    def offsets(self) -> Value:
+        """A scalar, or one value a row."""
+        return value_at(self.offset, self.table)
+
+    def exact(self) -> Array:
+        """Which rows are known to be free of noise."""
+        sd = self.noise_sd()
+        return np.broadcast_to(False if is_tensor(sd) else sd == 0, len(self.table))
+
+    def precisions(self) -> Array | None:
+        """Each row's noise precision up to a common factor, or None if that is not fixed."""
+        sd = self.noise_sd()
+        if ndim(sd) == 0:
+            return np.broadcast_to(1.0, len(self.table))
+        with np.errstate(divide="ignore"):
+            return None if is_tensor(sd) else sd**-2
+
+
+def read_inputs(
+    components: Sequence[Component], x: Any, response: Key | None = None, aside: Sequence[Key] = ()
+) -> Table:
+    """Read `x`, setting aside the columns that the components use as labels."""
+    labels = [key for component in components for key in component.label_columns()]
+    table = Table.read(x, response, [*aside, *labels])
+    if response is not None:
+        table.column(response)
+    return table
+
+
+def value_at(value: Any, rows: Rows) -> Value:
+    """A scalar or per-row value, whichever way it was declared."""
+    return rows.numbers(value.key) if isinstance(value, Column) else per_row(value, rows)
+
+
+def row_values(
+    value: Any,
+    name: str,
+    sign: str,
+    components: Sequence[Component],
+    x: Any,
+    table: Table,
+    kept: Array | None = None,
+) -> Any:
+    """A checked `sigma` or `offset`: a scalar, one per row, a column's name or a `PerGroup`."""
+    if isinstance(value, str):
+        table.column(value)
+        return Column(key=value)
+    if isinstance(value, PerGroup):
+        groupings = {component.by for component in components if component.by}
+        if value.by is None and len(groupings) != 1:
+            raise InputError(f"{name}'s PerGroup needs by= to name its column of labels.")
+        return parameter(value if value.by else value.replace(by=groupings.pop()), name, sign)
+    value = folded(value)
+    if not is_tensor(value) and np.ndim(value):
+        column = _aligned(value, name, x, table, single=True)
+        value = read_numbers(column, name, table.index, allow_missing=True)[0]
+    elif is_tensor(value) and shape_of(value) == (len(table), 1):
+        value = value[:, 0]
+    if shape_of(value) == (1,) and len(table) != 1:
+        value = value[0]
+    if ndim(value) and shape_of(value) != (len(table),):
+        raise _wrong_length(name, shape_of(value), len(table))
+    return number(
+        value[kept] if ndim(value) and kept is not None else value, name, sign, max_ndim=1
+    )
+
+
+def _aligned(values: Any, name: str, x: Any, table: Table, single: bool = False) -> pd.Series:
+    if is_lazy(values):
+        raise InputError(f"{name} is a Dask collection and x is not. Use .compute().")
+    labelled = isinstance(x, pd.Series | pd.DataFrame) or not isinstance(table.index, pd.RangeIndex)
+    column = as_series(values, name)
+    if len(column) != len(table) and not (single and len(column) == 1):
+        raise _wrong_length(name, (len(column),), len(table))
+    if (
+        labelled
+        and isinstance(values, pd.Series | pd.DataFrame)
+        and not values.index.equals(table.index)
+    ):
+        raise InputError(
+            f"{name} and x have different indexes, so their rows may not correspond. Align them "
+            f"with .reindex, or pass {name}.to_numpy() to match them by position."
+        )
+    return column
+
+
+def _wrong_length(name: str, shape: tuple[int, ...], rows: int) -> InputError:
+    hint = "" if name == "y" else " For one value per group, use pgp.PerGroup."
+    return InputError(
+        f"{name} has shape {shape} and x has {rows} rows. Give one value a row.{hint}"
+    )

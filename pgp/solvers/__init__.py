@@ -1,0 +1,1 @@
+"""One file for each structure of covariance, behind the interface in `base`."""

@@ -1,0 +1,209 @@
+"""The low-rank part of a covariance, Φ J Φᵀ, which Woodbury's identity joins to a structure.
+
+Φ is a design that is usually fixed, times loadings that follow the hyperparameters. The signs J
+are +1, except for the average that a sum-to-zero term gives up.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from pgp.arrays import EPSILON, Array, Value, is_tensor, join, shape_of
+from pgp.inputs import Pairs, Rows
+from pgp.limits import chunks
+from pgp.solvers.base import Cells
+from pgp.solvers.dense import inconsistent
+from pgp.solvers.roots import Root, solve_lower, triangle
+from pgp.terms import AVERAGE, Term
+
+_REMEMBERED = 25_000_000  # entries of a fixed design that are kept between posterior draws
+
+
+class Part:
+    """One term's columns: its features, or else an indicator of each of its distinct inputs."""
+
+    def __init__(self, term: Term, rows: Rows) -> None:
+        self.finite, self.sign = term.kernel.finite, -1.0 if term.coupling == AVERAGE else 1.0
+        self.training, self.token = rows, term.token
+        if self.finite:
+            self.fixed = not is_tensor(term.features(rows.chunk(slice(0, 2))))
+            self.width = shape_of(term.scale(rows))[0] * term.copies(rows)
+        else:
+            self.fixed, self.cells = True, Cells(*term.cells(rows))
+            self.width, self.rows = len(self.cells), rows.take(self.cells.first)
+
+    def design(self, term: Term, part: slice = slice(None)) -> Value:
+        """The columns, on some of the fit's rows."""
+        if not self.finite:
+            return (self.cells.of_row[part, None] == np.arange(self.width)) * 1.0
+        return self.features(term, self.training, part)
+
+    def features(self, term: Term, rows: Rows, part: slice) -> Value:
+        """A finite term's design on a chunk of any rows."""
+        chunk = rows.chunk(part)
+        if self.fixed and len(rows) * self.width <= _REMEMBERED:
+            return chunk.remember(self.token, lambda: term.design(chunk))
+        return term.design(chunk)
+
+    def prior(self, term: Term) -> Value:
+        """A finite term's scales, or else the covariance on the distinct inputs."""
+        if self.finite:
+            return term.design_scale(self.training)
+        return term.covariance(Pairs.matrix(self.rows))
+
+
+class Loaded:
+    """Some parts at fixed hyperparameters: Φ, on the fit's rows and on new ones."""
+
+    def __init__(self, parts: Sequence[Part], terms: Sequence[Term]) -> None:
+        self.parts, self.terms = parts, terms
+        priors = [part.prior(term) for part, term in zip(parts, terms, strict=True)]
+        self.roots = [None if prior.ndim == 1 else Root.of(prior) for prior in priors]
+        self.loadings = [r.factor if r else p for r, p in zip(self.roots, priors, strict=True)]
+        widths = [loading.shape[-1] for loading in self.loadings]
+        self.columns, self.signs = _slices(widths), np.repeat([p.sign for p in parts], widths)
+        self.design_columns = _slices([part.width for part in parts])
+
+    def load(self, design: Array) -> Array:
+        """Φ from the design, or from any matrix with its columns."""
+        pairs = zip(self.design_columns, self.loadings, strict=True)
+        blocks = [design[:, at] * by if by.ndim == 1 else design[:, at] @ by for at, by in pairs]
+        return join(blocks, axis=1) if blocks else np.zeros((len(design), 0))
+
+    def at(self, chosen: Sequence[int], new: Rows, part: slice) -> Array:
+        """Φ on a chunk of new rows, with zeros for the terms that are not chosen."""
+        features = np.zeros((len(new.chunk(part)), len(self.signs)))
+        for k in chosen:
+            root = self.roots[k]
+            if root is None:
+                block = self.parts[k].features(self.terms[k], new, part) * self.loadings[k]
+            else:
+                block = root.whiten(self.cross(k, new.chunk(part))).T
+            features[:, self.columns[k]] = block
+        return features
+
+    def cross(self, k: int, new: Rows) -> Array:
+        """Term k's covariance between its distinct inputs and `new`."""
+        return self.terms[k].covariance(Pairs.matrix(self.parts[k].rows, new))
+
+    def remainder(self, k: int, pairs: Pairs) -> Array | float:
+        """The covariance of term k that Φ leaves out: new groups, and between distinct inputs."""
+        term, root = self.terms[k], self.roots[k]
+        if root is None:
+            unseen = [~side.groups(term.by).known for side in pairs.sides] if term.by else []
+            if not unseen or not unseen[0].any():
+                return 0.0
+            return term.covariance(pairs) * np.logical_and(*pairs.spread(*unseen))
+        left, right = (root.whiten(self.cross(k, side)) for side in pairs.sides)
+        spanned = left.T @ right if pairs.is_matrix else (left * right).sum(axis=0)
+        return self.parts[k].sign * (term.covariance(pairs) - spanned)
+
+
+def designs(
+    parts: Sequence[Part], terms: Sequence[Term], length: int
+) -> Iterator[tuple[slice, Array]]:
+    """The whole design, in chunks of rows."""
+    for rows in chunks(length, sum(part.width for part in parts)):
+        blocks = [part.design(term, rows) for part, term in zip(parts, terms, strict=True)]
+        yield rows, join(blocks, axis=1) if blocks else np.zeros((rows.stop - rows.start, 0))
+
+
+def accumulate(blocks: Iterator[Array]) -> Array:
+    """`triangle` of the blocks stacked, holding one at a time."""
+    total = triangle(next(blocks))
+    for block in blocks:
+        total = triangle(np.vstack([total, triangle(block)]))
+    return total
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """All that the evidence needs of N rows, once the design is fixed.
+
+    `triangle` is the R of [design, 1, y] with each row divided by its relative noise sd, and
+    `logdet` the sum of the logs of those squared. A scalar mean shifts y by the column of ones.
+    """
+
+    triangle: Array
+    rows: int
+    logdet: float
+
+    def centred(self, shift: Value) -> tuple[Array, Value]:
+        """The design and residual, rotated so that all but K + 2 rows vanish."""
+        return self.triangle[:, :-2], self.triangle[:, -1] - shift * self.triangle[:, -2]
+
+
+@dataclass(frozen=True)
+class WeightPosterior:
+    """The weights given the data, with covariance root · signs · rootᵀ, and the evidence's parts."""
+
+    mean: Array
+    root: Array
+    signs: Array
+    logdet: float
+    quadratic: float
+    rank: int | None = None
+    """How many dimensions noise-free data fill."""
+
+    @classmethod
+    def given(cls, features: Array, z: Array, signs: Array) -> "WeightPosterior":
+        """For whitened data z = Φw + N(0, I)."""
+        k = len(signs)
+        if (signs < 0).any():
+            values, vectors = np.linalg.eigh(np.diag(signs) + features.T @ features)
+            mean = vectors @ (vectors.T @ (features.T @ z) / values)
+            quadratic = ((z - features @ mean) ** 2).sum() + signs @ mean**2
+            size = np.abs(values)
+            return cls(
+                mean, vectors / np.sqrt(size), np.sign(values), np.log(size).sum(), quadratic
+            )
+        stacked = np.zeros((len(z) + k, k + 1), order="F")
+        stacked[: len(z), :k], stacked[: len(z), k], stacked[len(z) :, :k] = features, z, np.eye(k)
+        upper = triangle(stacked)
+        root = linalg.lapack.dtrtri(upper[:k, :k])[0] if k else np.eye(0)
+        mean = solve_lower(upper[:k, :k].T, upper[:k, k:], transpose=True)[:, 0]
+        logdet = 2 * np.log(np.abs(upper.diagonal()[:k])).sum()
+        return cls(mean, root, signs, logdet, upper[k, k] ** 2)
+
+    @classmethod
+    def on_subspace(cls, features: Array, z: Array, size: float) -> "WeightPosterior":
+        """For noise-free data z = Φw, which were computed from numbers of norm `size`."""
+        span = column_span(features)
+        # Large rows first keep the factorisation accurate when the scales differ widely.
+        order = np.argsort(-np.linalg.norm(features, axis=0))
+        q, upper = linalg.qr((span.T @ features).T[order])
+        rank, q = span.shape[1], q[np.argsort(order)]
+        coordinates = solve_lower(upper[:rank].T, (span.T @ z)[:, None])[:, 0]
+        mean = q[:, :rank] @ coordinates
+        misfit = np.linalg.norm(z - span @ (span.T @ z))
+        amplified = np.linalg.norm(np.abs(features) @ np.abs(mean))
+        if misfit > min(1e-11 * (size + amplified), 1e-6 * size):
+            raise inconsistent("y, as a vector,", float(misfit))
+        logdet = 2 * np.log(np.abs(upper.diagonal()[:rank])).sum()
+        return cls(
+            mean, q[:, rank:], np.ones(len(mean) - rank), logdet, (coordinates**2).sum(), rank
+        )
+
+    def spread(self, values: Array) -> Array:
+        """The covariance times `values`."""
+        return (self.root * self.signs) @ (self.root.T @ values)
+
+
+def column_span(matrix: Array) -> Array:
+    """An orthonormal basis of the columns' span, with the rank judged regardless of their units."""
+    norms = np.linalg.norm(matrix, axis=0)
+    if not norms.any():
+        return np.zeros((len(matrix), 0))
+    vectors, values, _ = np.linalg.svd(
+        matrix / np.maximum(norms, 1e-12 * norms.max()), full_matrices=False
+    )
+    return vectors[:, values > 20 * max(matrix.shape) * EPSILON * values[0]]
+
+
+def _slices(widths: Sequence[int]) -> list[slice]:
+    return [
+        slice(end - width, end)
+        for end, width in zip(np.cumsum(widths).tolist(), widths, strict=True)
+    ]

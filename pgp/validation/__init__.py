@@ -1,0 +1,1 @@
+"""Checks on answers: analytic against MCMC, the health of a fit, and calibration."""
