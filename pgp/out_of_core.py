@@ -98,7 +98,8 @@ def _as_frame(x: Any, y: Any) -> tuple[Any, Any, bool]:
             "Give a Dask DataFrame with y as the name of a column, or x and y as Dask arrays of "
             "one known length."
         )
-    joined = da.column_stack([x, y]).rechunk({1: -1})
+    joined = da.concatenate([v if v.ndim == 2 else v[:, None] for v in (x, y)], axis=1)
+    joined = joined.rechunk({1: -1})
     names = [*range(joined.shape[1] - 1), _RESPONSE]
     return dd.from_dask_array(joined, columns=[str(name) for name in names]), _RESPONSE, False
 

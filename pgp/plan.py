@@ -189,6 +189,7 @@ class Problem:
             flops, entries = self.cost(layout)
             # Features inside a structure lose digits, so they go there only for a real saving.
             handicap = 3 * flops + 1e6 if layout.holds_features else 0
+            handicap += layout.structure.reluctance if layout.structure else 0
             return max(8 * entries, memory_limit()), flops + handicap
 
         return min(options, key=rank, default=None)
@@ -207,7 +208,7 @@ class Problem:
                 yield layout
                 narrow = layout.rank <= _NARROW or not any(term.by for term in self.terms)
                 settled = self.exact.any() or (narrow and layout.rank < len(self.rows))
-                if self.solver == "low_rank" or (features_only and settled):
+                if self.solver == "low_rank" or (self.solver == "auto" and features_only and settled):
                     return  # looking further would sort all the rows for nothing
         for structure, inside in structures(placed, self.rows, self.data.precisions()):
             layout = self._complete(structure, inside)

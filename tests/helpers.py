@@ -1,10 +1,12 @@
 """Shared ways to evaluate models and to compare draws with their exact moments."""
 
 import numpy as np
+import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.compile.mode import Mode
+from pytensor.graph.replace import graph_replace
 from scipy import stats
 
 UNCOMPILED = Mode(linker="py", optimizer="merge")
@@ -15,6 +17,12 @@ def logp_and_gradient(model, mode=UNCOMPILED):
     logp = model.logp()
     outputs = [logp, *pt.grad(logp, model.value_vars, disconnected_inputs="ignore")]
     return pytensor.function(model.value_vars, outputs, mode=mode, on_unused_input="ignore")
+
+
+def draw_given(variables, known, value, draws=1):
+    """Draws with one of the model's variables held at a value."""
+    fixed = graph_replace(variables, {known: pt.as_tensor(value, dtype="float64")}, strict=False)
+    return pm.draw(fixed, draws, random_seed=0, mode=UNCOMPILED)
 
 
 def finite_differences(function, point, step=1e-5):

@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from cases import CASES, NEW, THETA
-from helpers import assert_gaussian_moments, finite_differences, logp_and_gradient, trace
+from helpers import assert_gaussian_moments, draw_given, finite_differences, logp_and_gradient, trace
 from numpy.testing import assert_allclose
 
 import pgp
@@ -85,3 +85,42 @@ def test_leaving_groups_out_matches_refitting(case):
     found = fit.leave_one_out(by="id", random_seed=0)["log_likelihood"]["y"]
     groups = [np.flatnonzero(case.rows["id"] == label) for label in found["id"].values]
     assert_allclose(found.values[0, 0], case.reference().loo(groups), rtol=1e-8)
+
+
+@every_case
+def test_prior_predictive_draws(case):
+    model = observed_model(case)
+    draws = draw_given(model["y"], model["theta"], THETA, 300)
+    white = np.linalg.solve(np.linalg.cholesky(case.reference().covariance), draws.T).T
+    assert_gaussian_moments(white, 0, np.eye(len(case.rows)))
+    assert_gaussian_moments(white.reshape(-1, 1), 0, np.eye(1))
+
+
+@pytest.mark.parametrize("name", ["chain", "chains per group", "grid", "outputs on a grid"])
+@pytest.mark.parametrize("wrt", [None, "t"])
+def test_draws_through_the_samplers_for_large_problems(name, wrt, monkeypatch):
+    monkeypatch.setattr("pgp.solvers.prior._SMALL_BLOCK", 0)
+    post = CASES[name].conditional()
+    draws = post.draw(NEW, 4000, random_seed=0, wrt=wrt)
+    assert_gaussian_moments(draws, post.mean(NEW, wrt=wrt), post.cov(NEW, wrt=wrt))
+
+
+@every_case
+def test_chunking_changes_nothing(case, monkeypatch):
+    monkeypatch.setattr("pgp.limits.CHUNK_ENTRIES", 40)
+    post, truth = case.conditional(), case.reference()
+    assert_allclose(post.loo(), truth.loo())
+    assert_allclose(post.mean(NEW), truth.mean(NEW), atol=1e-9)
+    assert_allclose(post.var(NEW), np.diag(truth.cov(NEW)), atol=1e-9)
+    assert_allclose(post.cov(NEW), truth.cov(NEW), atol=1e-9)
+
+
+@every_case
+def test_jax_computes_and_differentiates_the_same_density(case):
+    jax = pytest.importorskip("jax")
+    from pymc.sampling.jax import get_jaxified_logp
+
+    model = observed_model(case)
+    expected = logp_and_gradient(model)(THETA)
+    logp, (gradient,) = jax.jit(jax.value_and_grad(get_jaxified_logp(model)))([THETA])
+    assert_allclose([logp, *gradient], np.hstack(expected), rtol=1e-7)

@@ -11,6 +11,7 @@ import numpy as np
 
 from pgp.arrays import Array
 from pgp.compiled import lapack
+from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner
 
@@ -116,7 +117,7 @@ def whiten_blocks(
     """L⁻¹B and log |S|, which is inf on failure; then the nuggets and factors."""
     rows, m = values.shape
     total, largest = _extent(sizes)
-    white, factors, nuggets = np.empty(rows * m), np.empty(total), np.empty(len(sizes))
+    white, factors, nuggets = allocate(rows * m), allocate(total), np.empty(len(sizes))
     work = np.empty(largest * stabilise)
     copy(values.reshape(rows * m), white, rows * m)
     logdet, entry, square, row = 0.0, 0, 0, 0
@@ -144,8 +145,8 @@ def whiten_blocks_gradient(
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """The pullback of `whiten_blocks`. A shared block's noise gradient goes to its first group."""
     rows, m = values.shape
-    d_packed, d_noise, d_values = np.empty(len(packed)), np.empty(rows), np.empty(rows * m)
-    solved, work = np.empty(rows * m), np.empty(_extent(sizes)[1])
+    d_packed, d_noise, d_values = np.empty(len(packed)), np.empty(rows), allocate(rows * m)
+    solved, work = allocate(rows * m), allocate(_extent(sizes)[1])
     copy(white.reshape(rows * m), solved, rows * m)
     copy(white_seed.reshape(rows * m), d_values, rows * m)
     fill(d_packed, 0.0)
@@ -169,7 +170,7 @@ def colour_blocks(
     """LZ; then the nuggets and factors. A block that fails has a NaN nugget and zero values."""
     rows, m = white.shape
     total, largest = _extent(sizes)
-    values, factors, nuggets = np.empty(rows * m), np.empty(total), np.empty(len(sizes))
+    values, factors, nuggets = allocate(rows * m), allocate(total), np.empty(len(sizes))
     work, no_noise = np.empty(largest), np.empty(1)
     no_noise[0] = 0.0
     copy(white.reshape(rows * m), values, rows * m)
@@ -190,7 +191,7 @@ def colour_blocks_gradient(
 ) -> tuple[Array, Array]:  # fmt: skip
     """The pullback of `colour_blocks`: ∂/∂S is L⁻ᵀ M L⁻¹, where M mirrors ½ tril(∂/∂Z Zᵀ)."""
     rows, m = white.shape
-    d_packed, d_white, work = np.empty(len(packed)), np.empty(rows * m), np.empty(_extent(sizes)[1])
+    d_packed, d_white, work = np.empty(len(packed)), allocate(rows * m), allocate(_extent(sizes)[1])
     flat = white.reshape(rows * m)
     copy(seed.reshape(rows * m), d_white, rows * m)
     fill(d_packed, 0.0)

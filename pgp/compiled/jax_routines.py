@@ -13,6 +13,7 @@ import numpy as np
 from jax.scipy import linalg, special
 
 from pgp.arrays import Array, ranges
+from pgp.compiled import kalman
 from pgp.compiled.blocks import FLOOR, NEEDS_NUGGET, NUGGET
 from pgp.compiled.kalman import FORGOTTEN, INTENSITY
 
@@ -207,7 +208,7 @@ def kalman_filter(
         level = FLOOR + (
             sds**2 * jnp.where(orders == 0, times[starts[1:] - 1, None] - rates, 1.0)
         ).sum(axis=1)
-        small = ~(jax.lax.stop_gradient(run(nuggets)[1]) > NEEDS_NUGGET * level[group])
-        nuggets = NUGGET * level * (nuggets.at[group].add(small) > 0)
+        small = ~(jax.lax.stop_gradient(run(nuggets)[1]) > kalman.NEEDS_NUGGET * level[group])
+        nuggets = kalman.NUGGET * level * (nuggets.at[group].add(small) > 0)
     out, variances = run(nuggets)
     return out, jnp.log(variances).sum(), nuggets, jnp.ones(()), _NO_TAPE, _NO_TAPE

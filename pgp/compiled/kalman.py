@@ -15,71 +15,84 @@ from functools import cache
 import numpy as np
 
 from pgp.arrays import Array
-from pgp.compiled.blocks import FLOOR, NEEDS_NUGGET, NUGGET, fill
+from pgp.compiled.blocks import FLOOR, fill
+from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner
 
 type State = tuple[int, ...]
 
+NUGGET, NEEDS_NUGGET = 1e-13, 1e-10
+"""As in `pgp.compiled.blocks`, but smaller, since a filter loses fewer digits than a factor."""
 FORGOTTEN = 60.0  # after a step this long, the state has no memory of its past
 INTENSITY = (0.0, 2.0, 4.0, 16 / 3)  # of the white noise, by order
-_RECIPROCALS = tuple(1 / k for k in range(1, 40))
+_SHORT = 0.15  # below this step the closed-form moments cancel, and their series are used
+_SERIES = tuple(
+    tuple(2.0**j * math.factorial(k) / math.factorial(k + 1 + j) for j in range(12, -1, -1))
+    for k in (0, 2, 4)
+)
 
 
 @inner
-def _transition(orders: Array, rates: Array, gap: float, a: Array, d: int) -> None:
+def _transition(orders: Array, rates: Array, gap: float, a: Array, state: State) -> None:
     """Write the transition matrix for a step of `gap`, which is inf at a group's first row."""
-    o = 0
+    d, at = len(state), 0
     for t in range(len(orders)):
-        p = orders[t]
-        x = gap * rates[t]
+        p, x = orders[t], min(gap * rates[t], FORGOTTEN)
         if p == 0:
-            a[o * d + o] = 0.0 if gap == math.inf else 1.0
+            a[at] = 0.0 if gap == math.inf else 1.0
         else:
-            term = 0.0 if x > FORGOTTEN else math.exp(-x)
-            for lead in range(p):
-                for i in range(o, o + p - lead):
-                    a[i * d + i + lead] = term
-                term *= min(x, FORGOTTEN) * _RECIPROCALS[lead]
-        o += max(p, 1)
+            a[at] = decay = 0.0 if x == FORGOTTEN else math.exp(-x)
+            if p > 1:
+                a[at + 1], a[at + d + 1] = x * decay, decay
+            if p > 2:
+                a[at + 2] = 0.5 * x * x * decay
+                a[at + d + 2], a[at + 2 * d + 2] = x * decay, decay
+        at += max(p, 1) * (d + 1)
+
+
+@inner
+def _moments(x: float, decay: float, order: int) -> tuple[float, float, float, float, float]:
+    """∫₀ˣ tᵏ exp(−2t) dt for k up to 2 order − 2, given decay = exp(−2x)."""
+    e1 = decay * x
+    e2 = e1 * x
+    e3 = e2 * x
+    e4 = e3 * x
+    if x >= _SHORT:
+        m0 = 0.5 * (1 - decay)
+        m1 = 0.5 * (m0 - e1)
+        m2 = m1 - 0.5 * e2
+        m3 = 1.5 * m2 - 0.5 * e3
+        return m0, m1, m2, m3, 2 * m3 - 0.5 * e4
+    series = 0.0
+    for coefficient in _SERIES[0] if order == 1 else _SERIES[1] if order == 2 else _SERIES[2]:
+        series = series * x + coefficient
+    m4 = e4 * x * series
+    m3 = 0.5 * m4 + 0.25 * e4
+    m2 = e3 * series if order == 2 else (2 * m3 + e3) * (1 / 3)
+    m1 = m2 + 0.5 * e2
+    return e1 * series if order == 1 else 2 * m1 + e1, m1, m2, m3, m4
 
 
 @inner
 def _process_noise(
-    orders: Array, rates: Array, time: float, gap: float, a: Array, q: Array, d: int
+    orders: Array, rates: Array, time: float, gap: float, a: Array, q: Array, state: State
 ) -> None:
-    """Write the covariance that a step adds, from the moments ∫₀ˣ tᵏ exp(−2t) dt."""
-    o = 0
+    """Write the lower triangle of the covariance that the step with transition `a` adds."""
+    d, at = len(state), 0
     for t in range(len(orders)):
         p = orders[t]
         if p == 0:
-            q[o * d + o] = time - rates[t] if gap == math.inf else gap
-            o += 1
-            continue
-        x, decay, top = min(gap * rates[t], FORGOTTEN), a[o * d + o] ** 2, 2 * p - 2
-        x2 = x * x
-        edge = decay * (1.0 if p == 1 else x2 if p == 2 else x2 * x2)
-        if x < 1:  # the series has no cancellation
-            term = total = x * _RECIPROCALS[top]
-            k = top + 1
-            while term > 1e-17 * total:
-                term *= 2 * x * _RECIPROCALS[k]
-                total, k = total + term, k + 1
-            moment = edge * total
+            q[at] = time - rates[t] if gap == math.inf else gap
         else:
-            moment, power = 0.5 * (1 - decay), decay
-            for k in range(1, top + 1):
-                power *= x
-                moment = 0.5 * (k * moment - power)
-        for k in range(top, -1, -1):
-            for i in range(max(0, top - k - p + 1), min(p, top - k + 1)):
-                j = top - k - i
-                halves = (0.5 if p - i == 3 else 1.0) * (0.5 if p - j == 3 else 1.0)
-                q[(o + i) * d + o + j] = INTENSITY[p] * halves * moment
-            if k:
-                edge = decay * (x2 * x2 if k == 4 else x2 * x if k == 3 else x2 if k == 2 else x)
-                moment = (2 * moment + edge) * _RECIPROCALS[k - 1]
-        o += p
+            m0, m1, m2, m3, m4 = _moments(min(gap * rates[t], FORGOTTEN), a[at] ** 2, p)
+            c, last = INTENSITY[p], at + (p - 1) * (d + 1)
+            q[last] = c * m0
+            if p > 1:
+                q[last - 1], q[last - d - 1] = c * m1, c * m2
+            if p > 2:
+                q[last - 2], q[at + d], q[at] = 0.5 * c * m2, 0.5 * c * m3, 0.25 * c * m4
+        at += max(p, 1) * (d + 1)
 
 
 @inner
@@ -144,8 +157,8 @@ def kalman_filter(
     kept, and the predicted covariances and means. A row with infinite noise is not observed.
     """
     d, (n, m) = len(state), values.shape
-    out, nuggets = np.empty((n, m)), np.empty(len(starts) - 1)
-    covariances, means = np.empty(n * d * d), np.empty(n * m * d)
+    out, nuggets = allocate(n * m).reshape(n, m), np.empty(len(starts) - 1)
+    covariances, means = allocate(n * d * d), allocate(n * m * d)
     scratch = np.empty(4 * d * d + 2 * d + m * d)
     fill(scratch, 0.0)
     a, q, p, work = scratch, scratch[d * d :], scratch[2 * d * d :], scratch[3 * d * d :]
@@ -167,8 +180,8 @@ def kalman_filter(
             for row in range(starts[g], starts[g + 1]):
                 gap = times[row] - times[row - 1] if row > starts[g] else math.inf
                 if gap != last_gap:
-                    _transition(orders, rate, gap, a, d)
-                    _process_noise(orders, rate, times[row], gap, a, q, d)
+                    _transition(orders, rate, gap, a, state)
+                    _process_noise(orders, rate, times[row], gap, a, q, state)
                 last_gap, at = gap, row * d * d
                 for i in range(d):
                     for j in range(d):
@@ -188,6 +201,10 @@ def kalman_filter(
                 for i in range(d):
                     for j in range(d):
                         p[i * d + j] = covariances[at + i * d + j] - u[i] * u[j] * precision
+                if len(orders) == 1 and s < math.inf:  # the observed state's row need not cancel
+                    kept = (noise[row] + nugget) * precision
+                    for i in range(d):
+                        p[i] = p[i * d] = covariances[at + i] * kept
                 for c in range(m):
                     here, expected = (row * m + c) * d, 0.0
                     for i in range(d):
@@ -220,7 +237,7 @@ def kalman_filter_gradient(
     """
     d, (n, m) = len(state), values.shape
     d_rates, d_sds = np.empty(rates.shape), np.empty(sds.shape)
-    d_noise, d_values = np.empty(n), np.empty((n, m))
+    d_noise, d_values = allocate(n), allocate(n * m).reshape(n, m)
     scratch = np.empty(3 * d * d + 4 * d + m * d)
     fill(scratch, 0.0)
     a, work, rest = scratch, scratch[d * d :], scratch[2 * d * d :]
@@ -285,7 +302,7 @@ def kalman_filter_gradient(
                     d_rate[t] += d_x * gap
                 o += max(orders[t], 1)
             if gap != last_gap:
-                _transition(orders, rate, gap, a, d)
+                _transition(orders, rate, gap, a, state)
             last_gap = gap
             _step_back(a, d_p, d_mean, m, work, state)
         o = 0
@@ -341,13 +358,13 @@ def kalman_smoother(
                     entry += readouts[g, i] * means[(row * m + c) * d + i] + u[i] * score[c * d + i]
                 mean[row, c] = entry
             if row > starts[g]:
-                _transition(orders, rates[g], times[row] - times[row - 1], a, d)
+                _transition(orders, rates[g], times[row] - times[row - 1], a, state)
                 _step_back(a, curvature, score, m, work, state)
     return solved, diagonal, mean, variance
 
 
 def simulate_states(
-    rates: Array, times: Array, starts: Array, orders: Array, white: Array
+    rates: Array, times: Array, starts: Array, orders: Array, white: Array, state: State
 ) -> tuple[Array]:
     """Prior draws of the state, (rows, state, draws), from standard normals of that shape."""
     _, d, m = white.shape
@@ -357,8 +374,8 @@ def simulate_states(
     for g in range(len(starts) - 1):
         for row in range(starts[g], starts[g + 1]):
             gap = times[row] - times[row - 1] if row > starts[g] else math.inf
-            _transition(orders, rates[g], gap, a, d)
-            _process_noise(orders, rates[g], times[row], gap, a, q, d)
+            _transition(orders, rates[g], gap, a, state)
+            _process_noise(orders, rates[g], times[row], gap, a, q, state)
             for i in range(d):
                 for j in range(i + 1):  # Cholesky in place, allowing a step of zero
                     entry = q[i * d + j]
@@ -376,7 +393,9 @@ def simulate_states(
     return (states,)
 
 
-SIMULATE = Routine(simulate_states, "f2 f1 i1 i1 f3", "f3")
+def simulator_for(size: int) -> Routine:
+    """`simulate_states` for a state of this size."""
+    return Routine(simulate_states, "f2 f1 i1 i1 f3", "f3", size)
 
 
 @cache

@@ -11,6 +11,7 @@ import numpy as np
 from pgp.arrays import Array
 from pgp.compiled import lapack
 from pgp.compiled.blocks import copy, fill, log_determinant
+from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner, inner_sum
 
@@ -95,7 +96,7 @@ def independent_weights_gradient(
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """The pullback of `independent_weights`."""
     n, k = design.shape
-    d_design, d_z, d_scale = np.empty(n * k), np.empty(n), np.empty(k)
+    d_design, d_z, d_scale = allocate(n * k), np.empty(n), np.empty(k)
     spread, weights = np.empty(k * k), np.empty(k)
     copy(factor, spread, k * k)
     if fixed:  # only the diagonal of the inverse is needed
@@ -154,7 +155,7 @@ def correlated_weights_gradient(
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """The pullback of `correlated_weights`."""
     n, k = design.shape
-    d_design, d_z = np.empty(n * k), np.empty(n)
+    d_design, d_z = allocate(n * k), np.empty(n)
     d_covariance, spread, dual = np.empty(k * k), np.empty(k * k), solved[2 * k * k :]
     for i in range(k):
         for j in range(k):

@@ -11,6 +11,7 @@ import numpy as np
 from pgp.arrays import Array
 from pgp.compiled import lapack
 from pgp.compiled.blocks import copy, covariance_adjoint, fill, log_determinant
+from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner, inner_sum
 
@@ -76,7 +77,7 @@ def whiten_radial(
 ) -> tuple[Array, float, Array]:
     """L⁻¹B and log |S|, which is inf on failure; then L."""
     n, m = values.shape
-    factor, white, value, slope = np.empty(n * n), np.empty(n * m), np.empty(n), np.empty(n)
+    factor, white, value, slope = allocate(n * n), np.empty(n * m), np.empty(n), np.empty(n)
     for i in range(n):
         row = factor[i * n : i * n + i + 1]
         fill(row, 0.0)
@@ -101,7 +102,7 @@ def whiten_radial_gradient(
     """The pullback of `whiten_radial`."""
     (n, m), (terms, d) = values.shape, inverse_ls.shape
     d_scales, d_variances, d_noise = np.empty(terms * d), np.empty(terms), np.empty(n)
-    solved, d_values, adjoint = np.empty(n * m), np.empty(n * m), np.empty(n * n)
+    solved, d_values, adjoint = np.empty(n * m), np.empty(n * m), allocate(n * n)
     value, slope = np.empty(n), np.empty(n)
     fill(d_scales, 0.0)
     fill(d_variances, 0.0)

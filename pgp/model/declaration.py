@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
+from pytensor.tensor.shape import SpecifyShape
 
 from pgp.arrays import INTERPRETED, Value, is_tensor, shape_of
 from pgp.bases.approximation import approximations_in
@@ -128,7 +129,9 @@ def _reject_vectors_by_group(model: Any, term: Term, levels: set[Any]) -> None:
     """With as many groups as columns, only its coordinates show what a vector was meant for."""
     for kernel in (node for node in walk(term.kernel) if isinstance(node, Kernel)):
         for field in ("ls", "sd", "period"):
-            value = getattr(kernel, field, None)
+            value: Any = getattr(kernel, field, None)
+            if is_tensor(value) and isinstance(getattr(value.owner, "op", None), SpecifyShape):
+                value = value.owner.inputs[0]
             dims = model.named_vars_to_dims.get(value.name, ()) if is_tensor(value) else ()
             if len(dims) == 1 and set(model.coords.get(dims[0]) or ()) == levels:
                 raise InputError(

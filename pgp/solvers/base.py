@@ -120,6 +120,8 @@ class Structure:
     cells: Cells
     rows: Rows
     """The inputs at the cells."""
+    reluctance = 0.0
+    """Operations that it must save to be worth compiling, which an analytic answer would wait for."""
 
     def cost(self, columns: int) -> tuple[float, float]:
         """Floating-point operations for a gradient, and numbers held, with `columns` of values."""

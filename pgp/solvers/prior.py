@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pgp.arrays import Array
-from pgp.compiled.kalman import SIMULATE
+from pgp.compiled.kalman import simulator_for
 from pgp.inputs import Rows
 from pgp.limits import chunks, require_memory
 from pgp.solvers.blocks import Blocks
@@ -83,7 +83,7 @@ def _chain_sampler(chains: Chains, rows: Rows) -> Sampler:
     def sample(term: Term, n: int, rng: np.random.Generator) -> Array:
         rates, _, orders = chains.parameters([term])
         white = rng.standard_normal((len(rows), max(orders[0], 1), n))
-        (states,) = SIMULATE(rates, chains.times, chains.starts, orders, white)
+        (states,) = simulator_for(white.shape[1])(rates, chains.times, chains.starts, orders, white)
         value, slope = (
             np.repeat(chains.readouts([term], [term], wrt), np.diff(chains.starts), axis=0)
             for wrt in (None, rows.wrt)

@@ -72,6 +72,7 @@ class StateSpace(Structure):
     """One chain for each level of `by`."""
 
     name = "state_space"
+    reluctance = 1e7
 
     def __init__(self, terms: Sequence[Term], rows: Rows, by: tuple[Key, ...], key: Key) -> None:
         self.by, self.key = by, key
@@ -87,8 +88,7 @@ class StateSpace(Structure):
 
     def cost(self, columns: int) -> tuple[float, float]:
         n, d = len(self.cells), self.size
-        # The constant leaves small problems to solvers that need no compiler.
-        flops = 1e7 + n * (2000 + 60 * d**3 + 40 * d**2 * columns)
+        flops = n * (2000 + 60 * d**3 + 40 * d**2 * columns)
         return flops, 2 * n * (d * d + (d + 3) * columns + 4)
 
     def factor(self, terms: Sequence[Term], noise: Array) -> Solver:

@@ -1,0 +1,139 @@
+"""The cost of one logp and gradient: against peers, and as the problem grows."""
+
+from functools import partial
+
+import numpy as np
+import workloads as w
+from harness import Row, agree, duration, gradient_function, in_new_process, peak_megabytes, seconds
+from scipy.linalg import lapack
+
+import pgp
+
+DENSE, SERIES = np.array([0.5, 0.6, 0.7, 1.0, 0.1]), np.array([20.0, 1.0, 0.3])
+BIRTHS, CHICKS = np.array([4, 1, 0.5, 0.5, 0.3]), np.array([15, 1, 10, 0.3, 0.03])
+
+
+def _call(model, point):
+    return partial(gradient_function(model), np.log(point))
+
+
+def _jax_peer(build, point):
+    """A tinygp evidence as a compiled function of the logs of its parameters."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    function = jax.jit(jax.value_and_grad(lambda logs, *data: build(jax.numpy.exp(logs), *data)))
+    return lambda *data: jax.block_until_ready(function(np.log(point), *data))
+
+
+def _dense_peers(x, y):
+    import gpflash
+    import tinygp
+    from sklearn import gaussian_process as sk
+
+    def tiny(theta, x, y):
+        kernel = theta[3] ** 2 * tinygp.kernels.Matern52(distance=tinygp.kernels.distance.L2Distance())
+        return tinygp.GaussianProcess(kernel, x / theta[:3], diag=theta[4] ** 2).log_probability(y)
+
+    kernel = sk.kernels.Matern(DENSE[:3], nu=2.5) * sk.kernels.ConstantKernel() + sk.kernels.WhiteKernel(DENSE[4] ** 2)
+    fitted = sk.GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(x, y)
+    return {
+        "`pm.gp.Marginal`": _call(w.dense_pymc((x, y)), DENSE),
+        "scikit-learn": lambda: fitted.log_marginal_likelihood(kernel.theta, eval_gradient=True),
+        "tinygp": partial(_jax_peer(tiny, DENSE), x, y),
+        "gpflash": _gpflash(gpflash, x, y),
+    }
+
+
+def _gpflash(gpflash, x, y):
+    options, values = gpflash.OptzOptions(), gpflash.HpVal()
+    options.model_options.has_mean_model_constant = False
+    values.hp_gamma_vec, values.hp_sig2_k, values.hp_sig2_f_val = 1 / DENSE[:3], 1.0, DENSE[4] ** 2
+    process = gpflash.GaussianProcess(options)
+    return lambda: [process.eval_mll(x, y, values, return_mll_gradient=True, sig2_f_val=-1.0).mll]
+
+
+def dense():
+    x, y = w.scattered(2000)
+    ours = _call(w.dense_pgp((x, y)), DENSE)
+    matrix = np.asfortranarray(pgp.kernels.Matern52(DENSE[:3])(x) + DENSE[4] ** 2 * np.eye(len(x)))
+    scratch = matrix.copy(order="F")
+
+    def floor():
+        np.copyto(scratch, matrix)
+        lapack.dpotri(lapack.dpotrf(scratch, overwrite_a=1, clean=0)[0], overwrite_c=1)
+
+    own, with_copy, copy = seconds(ours, floor, lambda: np.copyto(scratch, matrix), budget=10)
+    yield Row("Dense, N = 2,000: time over `potrf` + `potri`", duration(own), duration(with_copy - copy), own / (with_copy - copy), most=1.3)
+    for name, peer in _dense_peers(x, y).items():
+        agree(ours()[0], peer()[0], 1e-5, name)  # gpflash adds a nugget
+        if name == "`pm.gp.Marginal`":
+            agree(ours()[1], peer()[1], 1e-5, name)
+        own, theirs = seconds(ours, peer)
+        yield Row(f"Dense, N = 2,000: speed against {name}", duration(own), duration(theirs), theirs / own)
+    small = w.scattered(100)
+    ours, peer = _call(w.dense_pgp(small), DENSE), _call(w.dense_pymc(small), DENSE)
+    agree(ours()[1], peer()[1], 1e-5, "N = 100")
+    own, theirs = seconds(ours, peer)
+    yield Row("Dense, N = 100: speed against `pm.gp.Marginal`", duration(own), duration(theirs), theirs / own, least=1)
+
+
+def long_series():
+    import celerite2
+    import tinygp
+
+    def tiny(theta, t, y):
+        kernel = tinygp.kernels.quasisep.Matern32(theta[0], theta[1])
+        return tinygp.GaussianProcess(kernel, t, diag=theta[2] ** 2, assume_sorted=True).log_probability(y)
+
+    t, y = w.series(10**6)
+    model = w.series_pgp((t, y))
+    ours, peer = _call(model, SERIES), partial(_jax_peer(tiny, SERIES), t, y)
+    agree(np.hstack(ours()), np.hstack(peer()), 1e-6, "tinygp")
+    own, theirs = seconds(ours, peer, budget=8)
+    yield Row("Series, N = 10⁶: speed against tinygp", duration(own), duration(theirs), theirs / own, least=2)
+
+    def celerite():
+        term = celerite2.terms.Matern32Term(rho=SERIES[0], sigma=SERIES[1], eps=1e-5)
+        return celerite2.GaussianProcess(term, t, diag=SERIES[2] ** 2).log_likelihood(y)
+
+    value = partial(model.compile_logp(), {"logs": np.log(SERIES)})
+    agree(value(), celerite(), 1e-6, "celerite2")
+    own, theirs = seconds(value, celerite)
+    yield Row("Series, N = 10⁶, value alone: speed against celerite2", duration(own), duration(theirs), theirs / own)
+
+
+GROWING = {
+    "births": lambda n: _call(w.births_pgp(w.births_table(n)), BIRTHS),
+    "groups": lambda n: _call(w.chicks_pgp(w.chicks_table(n // 10)), CHICKS),
+    "own times": lambda n: _call(w.chicks_pgp(w.chicks_table(n // 10, True), shared_basis=True), CHICKS),
+    "series": lambda n: _call(w.series_pgp(w.series(n)), SERIES),
+    "dense": lambda n: _call(w.dense_pgp(w.scattered(n)), DENSE),
+}
+
+
+def working_megabytes(name, rows):
+    """The memory that one gradient adds to the process, where Linux lets the peak be reset."""
+    function = GROWING[name](rows)
+    before = peak_megabytes(reset=True)
+    function()
+    return peak_megabytes() - before
+
+
+def growth():
+    plans = {
+        "births": ("Births gradient, N = 10⁴ → 10⁶", [10**4, 10**6], 1.5),
+        "groups": ("500 → 5,000 groups, each on its own days", [5000, 50_000], 12),
+        "own times": ("500 → 5,000 groups at any times, shared basis", [5000, 50_000], 12),
+        "series": ("Series, N = 10⁵ → 10⁶", [10**5, 10**6], 12),
+        "dense": ("Dense, N = 200 → 2,000", [200, 2000], None),
+    }
+    for name, (label, sizes, most) in plans.items():
+        small, large = (seconds(GROWING[name](n)) for n in sizes)
+        curve = {"name": name, "rows": sizes, "seconds": [small, large]}
+        yield Row(f"{label}: time", duration(large), duration(small), large / small, most=most, curve=curve)
+        if name != "births":
+            # Freed memory is returned at once, so that the next call's needs can be seen.
+            eager = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "0"}
+            small, large = (in_new_process(working_megabytes, name, n, environment=eager) for n in sizes)
+            yield Row(f"{label}: memory", f"{large:.3g} MB", f"{small:.3g} MB", large / small, most=most)

@@ -1,0 +1,105 @@
+"""Timing, isolation and reporting for the benchmarks."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass
+class Row:
+    """One comparison. `ratio` is held to `least` or `most`, if either is given."""
+
+    workload: str
+    ours: str
+    peer: str
+    ratio: float
+    least: float | None = None
+    most: float | None = None
+    curve: dict = field(default_factory=dict)
+
+    @property
+    def target(self):
+        return f"≥ {self.least:g}×" if self.least else f"≤ {self.most:g}×" if self.most else ""
+
+    @property
+    def verdict(self):
+        met = (self.least or 0) <= self.ratio <= (self.most or np.inf)
+        return "" if not self.target else "met" if met else "**missed**"
+
+
+def seconds(*functions, budget=3.0):
+    """The best time of each function, taking turns so that drift in the machine affects all."""
+    for function in functions:
+        function()
+    best, start, rounds = np.full(len(functions), np.inf), time.perf_counter(), 0
+    while rounds < 3 or time.perf_counter() - start < budget:
+        for k, function in enumerate(functions):
+            before = time.perf_counter()
+            function()
+            best[k] = min(best[k], time.perf_counter() - before)
+        rounds += 1
+    return best if len(functions) > 1 else best[0]
+
+
+def duration(value):
+    return (
+        f"{value:.3g} s"
+        if value >= 1
+        else f"{1e3 * value:.3g} ms"
+        if value >= 1e-3
+        else f"{1e6 * value:.0f} µs"
+    )
+
+
+def gradient_function(model):
+    """logp and its gradient at a point of the unconstrained space, as nutpie compiles them."""
+    import nutpie
+
+    return nutpie.compile_pymc_model(model).logp_func
+
+
+def peak_megabytes(reset=False):
+    """The process's peak resident memory, from Linux's own count."""
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+@contextmanager
+def empty_caches():
+    """An environment in which nothing has been compiled yet."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield {
+            "PYTENSOR_FLAGS": f"base_compiledir={folder}/pytensor",
+            "NUMBA_CACHE_DIR": f"{folder}/numba",
+        }
+
+
+def in_new_process(function, *arguments, environment=None):
+    """The JSON result of a module-level function, run in a process of its own."""
+    call = f"import json, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*{arguments!r})))"
+    done = subprocess.run(
+        [sys.executable, "-c", call],
+        cwd=Path(__file__).parent,
+        env=os.environ | (environment or {}),
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def agree(ours, theirs, tolerance, what):
+    gap = np.max(np.abs(np.subtract(ours, theirs)) / np.maximum(1, np.abs(theirs)))
+    if not gap <= tolerance:
+        raise AssertionError(f"{what}: pgp gives {ours} and the peer {theirs}")

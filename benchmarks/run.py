@@ -1,0 +1,84 @@
+"""Runs the benchmarks, and with --publish writes the table and plot of docs/benchmarks.md.
+
+Name suites to run only those; the others keep their last results in output/benchmarks.json.
+"""
+
+import argparse
+import json
+import os
+import re
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+from harness import Row, in_new_process
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "output" / "benchmarks.json"
+SUITES = {
+    "weight_space": "sampling",
+    "hierarchical": "sampling",
+    "dense": "gradients",
+    "long_series": "gradients",
+    "growth": "gradients",
+    "first_answer": "waiting",
+    "prediction": "waiting",
+    "compilation": "waiting",
+    "two_chains": "sampling",
+    "beyond_memory": "big_data",
+}
+CURVES = {
+    "births": "weight space",
+    "series": "state space",
+    "groups": "blocks + shared kernel",
+    "own times": "blocks + shared basis",
+    "dense": "dense",
+}
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+
+
+def measure(suite):
+    if SUITES[suite] == "gradients" and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX has no setting for one thread
+    return [asdict(row) for row in getattr(import_module(SUITES[suite]), suite)()]
+
+
+def line(row):
+    ratio = f"{row.ratio:,.0f}" if row.ratio >= 100 else f"{row.ratio:.3g}"
+    return f"| {row.workload} | {row.ours} | {row.peer} | {ratio}× | {row.target} | {row.verdict} |"
+
+
+def publish(rows):
+    import matplotlib.pyplot as plt
+
+    header = ["| Workload | pgp | Compared with | Ratio | Target | |", "|---|---|---|---:|---|---|"]
+    table, page = "\n".join(header + [line(row) for row in rows]), ROOT / "docs" / "benchmarks.md"
+    page.write_text(re.sub(r"(?s)(<!-- table -->).*(<!-- end -->)", rf"\1\n\n{table}\n\n\2", page.read_text()))
+    figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
+    for curve in (row.curve for row in rows if row.curve):
+        ax.loglog(curve["rows"], [1e3 * s for s in curve["seconds"]], "o-", label=CURVES[curve["name"]])
+    ax.set(xlabel="rows", ylabel="logp and gradient (ms)")
+    ax.grid(alpha=0.3)
+    ax.legend(frameon=False)
+    figure.savefig(ROOT / "docs" / "images" / "scaling.png", dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(SUITES))
+    parser.add_argument("--publish", action="store_true")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suites {sorted(unknown)}")
+    RESULTS.parent.mkdir(exist_ok=True)
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    for suite in arguments.suites or SUITES:
+        results[suite] = in_new_process(import_module("run").measure, suite, environment=ONE_THREAD)
+        RESULTS.write_text(json.dumps(results, indent=1))
+        print("\n".join(line(Row(**row)) for row in results[suite]), flush=True)
+    if arguments.publish:
+        publish([Row(**row) for suite in SUITES for row in results[suite]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Whole sampling runs: effective samples per second, and two chains against one."""
+
+import time
+
+import arviz as az
+import numpy as np
+import nutpie
+import workloads as w
+from harness import Row, duration
+
+
+def _run(compiled, chains=1, draws=1000):
+    start = time.perf_counter()
+    idata = nutpie.sample(compiled, draws=draws, tune=1000, chains=chains, cores=chains, seed=1, progress_bar=False)
+    return idata, time.perf_counter() - start
+
+
+def _efficiency(workload, ours, theirs):
+    """Two chains of 1,000 draws after 1,000 of tuning, on each side. Tuning counts as time."""
+    names, results = [rv.name for rv in ours.free_RVs], []
+    for model in (ours, theirs):
+        idata, seconds = _run(nutpie.compile_pymc_model(model, var_names=names), chains=2)
+        ess = min(float(value) for value in az.ess(idata, var_names=names).data_vars.values())
+        stats = idata["sample_stats"]
+        text = f"{float(f"{ess / seconds:.3g}"):g} ESS/s, {float(stats['n_steps'].mean()):.0f} steps a draw, {int(stats['diverging'].sum())} divergences"
+        results.append((idata["posterior"], ess / seconds, text))
+    (a, ours_rate, ours_text), (b, their_rate, their_text) = results
+    for name in names:
+        error = np.hypot(az.mcse(a[name]), az.mcse(b[name]))
+        if abs(a[name].mean() - b[name].mean()) > 5 * error:
+            raise AssertionError(f"{workload}: the two posteriors of {name} differ")
+    return Row(workload, ours_text, their_text, ours_rate / their_rate, least=200)
+
+
+def weight_space():
+    table = w.births_table()
+    yield _efficiency("Births, against `pm.gp.HSGP`", w.births_pgp(table), w.births_pymc(table))
+
+
+def hierarchical():
+    table = w.chicks_table()
+    yield _efficiency("ChickWeight, against `pm.gp.Latent`", w.chicks_pgp(table), w.chicks_pymc(table))
+
+
+def two_chains():
+    models = {
+        "births": w.births_pgp(w.births_table()),
+        "ChickWeight": w.chicks_pgp(w.chicks_table()),
+        "dense, N = 150": w.dense_pgp(w.scattered(150), proper=True),
+    }
+    for name, model in models.items():
+        compiled = nutpie.compile_pymc_model(model)
+        one, two = np.min([[_run(compiled, chains, 2000)[1] for chains in (1, 2)] for _ in range(3)], axis=0)
+        yield Row(f"Two chains against one: {name}", duration(two), duration(one), two / one, most=1.3)

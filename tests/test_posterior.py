@@ -1,0 +1,279 @@
+"""Results from a trace. The traces are written by hand, so the truth is a known mixture."""
+
+import copy
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+import reference as ref
+import xarray as xr
+from cases import CASES, NEW, SCATTERED, THETA
+from helpers import assert_gaussian_moments, logp_and_gradient, trace
+from numpy.testing import assert_allclose
+from scipy import stats
+from test_conformance import observed_model
+
+import pgp
+from pgp import GP, bases, kernels
+from pgp.conditioning.moments import Moments
+
+CASE = CASES["shared blocks"]
+THETAS = THETA * np.array([[1, 1, 1], [0.5, 2, 0.3], [3, 0.4, 2]])
+X, Y = np.linspace(0, 4, 12), np.sin(np.linspace(0, 4, 12))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return observed_model(CASE)
+
+
+def repeated(model, n):
+    return pgp.posterior(trace(theta=[THETA] * n), model=model)
+
+
+@pytest.mark.parametrize("noise", [False, True])
+def test_the_summary_is_the_mixture_of_conditionals(model, noise):
+    summary = pgp.posterior(trace(theta=THETAS), model=model).summary(NEW[::-1], noise=noise, prob=0.8).sort_index()
+    means = np.array([CASE.reference(theta).mean(NEW) for theta in THETAS])
+    sds = np.sqrt([np.diag(CASE.reference(theta).cov(NEW)) + noise * theta[2] ** 2 for theta in THETAS])
+    assert_allclose(summary["mean"], means.mean(axis=0))
+    assert_allclose(summary["sd"] ** 2, (sds**2 + means**2).mean(axis=0) - means.mean(axis=0) ** 2)
+    for end, level in (("lower", 0.1), ("upper", 0.9)):
+        assert_allclose(stats.norm.cdf(summary[end].to_numpy(), means, sds).mean(axis=0), level)
+
+
+def test_predictions_are_labelled_joint_and_repeatable(model):
+    fit, truth = repeated(model, 600), CASE.reference()
+    drawn = fit.predict(NEW, noise=True, random_seed=0)
+    assert list(drawn.data_vars) == ["total", "shared", "f", "observed"]
+    assert drawn["total"].dims == ("chain", "draw", "point") and list(drawn["id"]) == list(NEW["id"])
+    xr.testing.assert_allclose(drawn["total"], drawn["shared"] + drawn["f"])
+    assert_gaussian_moments(drawn["observed"].values[0], truth.mean(NEW), truth.cov(NEW) + 0.09 * np.eye(9))
+    first, again, other = (fit.predict(NEW, draws=3, random_seed=seed) for seed in (1, 1, 2))
+    assert first.sizes["draw"] == 3 and first.identical(again) and not first.equals(other)
+
+
+def test_the_population_curve_needs_no_labels(model):
+    summary = repeated(model, 1).summary({"day": NEW["day"]}, component="shared", wrt="day")
+    assert_allclose(summary["mean"], CASE.reference().mean(NEW, ["shared"], "day"), atol=1e-6)
+
+
+def test_replicates_follow_the_fitted_function(model):
+    truth, tree = CASE.reference(), repeated(model, 600).posterior_predictive(random_seed=0)
+    covariance = truth.cov(CASE.rows) + 0.09 * np.eye(len(CASE.rows))
+    assert_gaussian_moments(tree["posterior_predictive"]["y"].values[0], truth.mean(CASE.rows), covariance)
+
+
+@pytest.mark.parametrize("name", ["shared blocks", "basis"])
+@pytest.mark.parametrize("by", [None, "id"])
+def test_held_out_replicates_come_from_the_held_out_distributions(name, by):
+    case = CASES[name]
+    tree = repeated(observed_model(case), 600).leave_one_out(by, random_seed=0)
+    rows = np.flatnonzero(case.rows["id"] == "b") if by else np.array([4])
+    truth = case.reference().held_out(rows)
+    assert_gaussian_moments(tree["posterior_predictive"]["y"].values[0][:, rows], truth.mean, truth.cov)
+
+
+def test_arviz_loo_matches_refitting_the_hyperparameter():
+    """With a flat prior on a grid of noise levels, both sides are sums over the grid."""
+    y, levels = Y + np.random.default_rng(0).normal(0, 0.3, 12), np.linspace(0.1, 0.9, 200)
+    table = pd.DataFrame({"t": X})
+    truths = [ref.Reference({"f": ref.radial("Matern52", 1.5)}, table, y, s) for s in levels]
+    joint, held = np.exp([t.logp for t in truths]), np.array([t.loo() for t in truths])
+    exact = np.log(joint.sum() / (joint[:, None] / np.exp(held)).sum(axis=0))
+    with pm.Model():
+        GP("f", kernel=kernels.Matern52(1.5)).observe("y", X, y, pm.Flat("sigma"))
+        fit = pgp.posterior(trace(sigma=np.random.default_rng(1).choice(levels, 2000, p=joint / joint.sum())))
+    tree = fit.leave_one_out(random_seed=0)
+    weights = np.exp(-tree["log_likelihood"]["y"].values[0])
+    error = weights.std(axis=0) / weights.mean(axis=0) / np.sqrt(2000)
+    assert (np.abs(az.loo(tree, pointwise=True).elpd_i.values - exact) < 4.5 * error).all()
+
+
+@pytest.mark.parametrize(("fitted_sigma", "uniform"), [(0.3, True), (0.6, False)])
+def test_loo_pit_is_uniform_only_under_the_right_model(fitted_sigma, uniform):
+    rng, x = np.random.default_rng(0), np.linspace(0, 30, 400)
+    basis = bases.Radial(np.arange(31), 1.0)
+    y = basis(x) @ rng.normal(size=31) + rng.normal(0, 0.3, 400)
+    with pm.Model():
+        GP("f", basis=basis).observe("y", x, y, pm.Flat("sigma"))
+        fit = pgp.posterior(trace(sigma=rng.normal(fitted_sigma, 0.01, 500)))
+    pit = az.loo_pit(fit.leave_one_out(random_seed=0))["y"].values
+    assert (stats.kstest(pit, "uniform").pvalue > 1e-4) == uniform
+
+
+def test_expressions_in_the_mean_offset_noise_and_basis():
+    z = np.cos(3 * X)
+    with pm.Model() as model:
+        a, b = pm.Normal("a", 1), pm.HalfNormal("b")
+        f = GP("f", basis=[lambda x: pm.math.sin(b * x), lambda x: x], mean=lambda x: a * x**2)
+        f.observe("y", X, Y, sigma=b * (1 + X), offset=a * z)
+        fit = pgp.posterior(trace(a=[0.3], b=[0.7]))
+    fixed = GP("f", basis=[lambda x: np.sin(0.7 * x), lambda x: x], mean=lambda x: 0.3 * x**2)
+    post = fixed.condition(X, Y - 0.3 * z, 0.7 * (1 + X))
+    logp = model.compile_logp([model["y"]], mode="FAST_COMPILE")
+    assert_allclose(logp({"a": 0.3, "b_log__": np.log(0.7)}), post.logp)
+    for wrt in (None, 0):
+        assert_allclose(fit.summary([1.0, 5.0], wrt=wrt)["mean"], post.mean([1.0, 5.0], wrt=wrt))
+    with pytest.raises(pgp.InputError, match="offset="):
+        fit.summary([1.0], noise=True, sigma=0.1)
+    sigma = xr.DataArray([[[2.0]]], {"chain": [0], "draw": [0], "point": [0]})
+    noisy = fit.summary([1.0], noise=True, sigma=sigma, offset=10 * a)
+    assert_allclose([noisy["mean"], noisy["sd"] ** 2], [post.mean([1.0]) + 3, post.var([1.0]) + 4])
+
+
+@pytest.mark.parametrize("sigma", [0.3, np.linspace(0.2, 0.5, 12)])
+def test_a_compressed_model_with_a_random_mean_and_offset(sigma):
+    for by_row in (0.0, np.cos(X)):
+        with pm.Model() as model:
+            a = pm.Flat("a")
+            GP("f", basis=bases.Fourier(5, 2), mean=a).observe("y", X, Y, sigma, offset=a * by_row)
+        truth = ref.Reference({"f": ref.features(lambda t: bases.Fourier(5, 2)(t))}, pd.DataFrame({"t": X}), Y - 0.4 - 0.4 * by_row, sigma)
+        logp, gradient = logp_and_gradient(model)(0.4)
+        assert_allclose([logp, gradient], [truth.logp, (np.linalg.solve(truth.covariance, truth.y) * (1 + by_row)).sum()])
+        summary = pgp.posterior(trace(a=[0.4]), model=model).summary(X)
+        assert_allclose(summary["mean"], 0.4 + truth.mean(truth.table))
+
+
+def test_a_random_mean_must_treat_rows_alone():
+    with pm.Model(), pytest.raises(pgp.InputError, match="other rows"):
+        slope = pm.Normal("slope", 1)
+        GP("f", kernel=kernels.ExpQuad(1), mean=lambda x: slope * (x - x.mean())).observe("y", X, Y, 0.1)
+
+
+def test_values_per_group_follow_labels_and_not_positions():
+    labels, scales = list("fbadce"), np.array([0.5, 1, 1.5, 2, 2.5, 3])
+    with pm.Model(coords={"unit": labels}) as model:
+        ls = pm.HalfNormal("ls", dims="unit")
+        with pytest.raises(pgp.InputError, match="PerGroup"):
+            GP("f", kernel=kernels.ExpQuad(ls, on="t"), by="id").observe("y", SCATTERED, "u", 0.1)
+        f = GP("f", kernel=kernels.ExpQuad(pgp.PerGroup(ls), on="t"), by="id")
+        f.observe("y", SCATTERED, "u", sigma=pgp.PerGroup(ls / 10, "unit"))
+    idata = trace(ls=[scales])
+    idata["posterior"] = idata["posterior"].to_dataset().rename(ls_0="unit").assign_coords(unit=labels).sortby("unit")
+    fit = pgp.posterior(idata, model=model)
+    for label, scale in zip(labels, scales, strict=True):
+        own = SCATTERED[SCATTERED["id"] == label]
+        alone = GP("f", kernel=kernels.ExpQuad(scale, on="t")).condition(own, "u", scale / 10)
+        found = fit.summary({"t": [2.0], "id": label}, noise=True)
+        assert_allclose([found["mean"], found["sd"] ** 2], [alone.mean([2.0]), alone.var([2.0]) + scale**2 / 100])
+    with pytest.raises(pgp.InputError, match="new=value"):
+        fit.predict({"t": [2.0], "id": "new"})
+
+
+def test_a_vector_by_group_is_not_mistaken_for_one_by_column():
+    with pm.Model(coords={"region": ["south", "north"]}), pytest.raises(pgp.InputError, match="PerGroup"):
+        kernel = kernels.ExpQuad(pm.HalfNormal("ls", dims="region"), on=["t", "day"])
+        GP("f", kernel=kernel, by="region").observe("y", SCATTERED, "u", 0.1)
+    with pytest.raises(pgp.InputError, match="labels="):
+        pgp.PerGroup([1.0, 2.0])
+    with pytest.raises(pgp.InputError, match="no groups"):
+        GP("f", kernel=kernels.ExpQuad(pgp.PerGroup({"a": 1.0})))
+
+
+@pytest.mark.parametrize("solver", ["dense", "blocks", "low_rank"])
+@pytest.mark.parametrize("space", ["kernel", "basis"])
+def test_groups_sum_to_zero_within_their_parents(solver, space):
+    kernel = kernels.Matern32(1, on="day") if space == "kernel" else kernels.Polynomial(2, on="day")
+    f = GP("f", kernel=kernel, by=["region", "id"], sum_to_zero=True)
+    post = (f if space == "kernel" else f.in_weight_space((0, 5))).condition(SCATTERED, "u", 0.3, solver=solver)
+    weight = ref.centred("id", SCATTERED, within="region")
+    truth = ref.Reference({"f": lambda a, b: kernel(a, b) * weight(a, b)}, SCATTERED, SCATTERED["u"], 0.3)
+    south = pd.DataFrame({"id": list("cdef"), "region": "south", "day": 1.1})
+    assert_allclose(post.logp, truth.logp)
+    assert_allclose(post.cov(south), truth.cov(south), atol=1e-10)
+    assert_allclose(post.draw(south, 5, random_seed=0).sum(axis=1), 0, atol=1e-8)
+
+
+def test_the_trace_must_belong_to_the_model(model):
+    with pytest.raises(pgp.InputError, match="theta, which is not in the trace"):
+        pgp.posterior(trace(other=[1.0]), model=model)
+    with pytest.raises(pgp.InputError, match="shape"):
+        pgp.posterior(trace(theta=[[1.0, 2.0]]), model=model)
+    with pytest.raises(pgp.InputError, match=r"\['y'\]"):
+        pgp.posterior(trace(theta=THETAS), "z", model=model)
+    with pytest.raises(pgp.InputError, match="model="):
+        pgp.posterior(trace(theta=THETAS))
+    idata = trace(theta=THETAS)
+    idata["observed_data"] = xr.Dataset({"y": ("row", CASE.y + 1)})
+    with pytest.raises(pgp.InputError, match="other data"):
+        pgp.posterior(idata, model=model)
+
+
+def test_nothing_is_changed_even_by_an_interruption(model, monkeypatch):
+    idata, names = trace(theta=THETAS), list(model.named_vars)
+    before, fit = copy.deepcopy(idata), pgp.posterior(idata, model=model)
+    expected, draws, calls = fit.predict(NEW, random_seed=0), Moments.draws, iter([True, False])
+
+    def interrupted(*arguments):
+        if next(calls):
+            return draws(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Moments, "draws", interrupted)
+        fit.predict(NEW)
+    with model, pytest.raises(pgp.InputError, match="running a cell again"):
+        GP("g", kernel=kernels.ExpQuad(1)).observe("y", X, Y, 0.1)
+    fit.leave_one_out()
+    fit.posterior_predictive()
+    assert fit.predict(NEW, random_seed=0).identical(expected)
+    assert idata.identical(before) and list(model.named_vars) == names
+
+
+@pytest.mark.parametrize("kind", ["basis", "kernel"])
+def test_set_data_is_right_for_y_and_an_error_for_x(kind):
+    f = GP("f", basis=bases.Fourier(5, 2)) if kind == "basis" else GP("f", kernel=kernels.ExpQuad(1))
+    with pm.Model() as model:
+        f.observe("y", pm.Data("x", X), pm.Data("response", Y), pm.Flat("sigma"))
+        latent = GP("g", kernel=kernels.ExpQuad(1)).latent("G", model["x"])
+        logp = model.compile_logp([model["y"]], mode="FAST_COMPILE")
+        point = {"sigma": 0.3, "g_whitened": np.zeros(12)}
+        pm.set_data({"response": 2 * Y})
+        assert_allclose(logp(point), f.condition(X, 2 * Y, 0.3).logp)
+        idata = trace(sigma=[0.3])
+        idata["observed_data"] = xr.Dataset({"y": ("row", 2 * Y)})
+        assert_allclose(pgp.posterior(idata, "y").summary(X)["mean"], f.condition(X, 2 * Y, 0.3).mean(X))
+        for other in (X + 1, X[:5]):
+            pm.set_data({"x": other})
+            for use in (lambda: logp(point), model.logp, lambda: pm.draw(latent, mode="FAST_COMPILE")):
+                with pytest.raises(pgp.InputError, match="set_data"):
+                    use()
+
+
+def test_a_basis_too_coarse_for_the_fitted_lengthscales_warns_unasked():
+    x = np.linspace(0, 10, 200)
+    with pm.Model():
+        f = GP("f", basis=bases.Hilbert(kernels.ExpQuad(pm.HalfNormal("ls")), x, 20, 1.5))
+        f.observe("y", x, np.sin(5 * x), 0.1)
+        rng = np.random.default_rng(0)
+        fine = pgp.posterior(trace(ls=rng.uniform(1, 1.2, 50))).check()
+        with pytest.warns(pgp.ApproximationWarning, match=r"Use m=\d+, c="):
+            coarse = pgp.posterior(trace(ls=rng.uniform(0.3, 0.35, 50))).check()
+    assert {finding.kind for finding in fine.findings} == {"r_hat", "ess"}  # one short chain
+    assert {"basis", "prediction"} <= {finding.kind for finding in coarse.findings}
+    assert coarse.bases.loc["f", "median"] > 0.1 > fine.bases.loc["f", "largest"]
+    assert coarse.predictions["mean shift / sd"].min() > 10 > fine.predictions["mean shift / sd"].max()
+    assert "too coarse" in repr(coarse) and "<table" in coarse._repr_html_()
+
+
+@pytest.mark.parametrize(("ls", "message"), [(0.01, "acts as noise"), (100, "acts as a constant"), (1, None)])
+def test_lengthscales_that_the_data_cannot_identify(ls, message):
+    with pm.Model():
+        GP("f", kernel=kernels.Matern32(pm.HalfFlat("ls"))).observe("y", X, Y, 0.1)
+        findings = pgp.posterior(trace(ls=ls * np.linspace(1, 1.2, 20))).check().findings
+    found = [finding.problem for finding in findings if finding.kind == "lengthscale"]
+    assert (message in found[0]) if message else not found
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e9])
+def test_priors_follow_the_units_of_the_data(unit):
+    with pm.Model():
+        ls = pgp.priors.lengthscale("ls", unit * (5 + np.arange(101)))
+        sd = pgp.priors.amplitude("sd", unit * np.array([1, 3, np.nan]))
+        both = pgp.priors.lengthscale("both", {"a": X, "b": 10 * X**2}, on=["a", "b"])
+    assert_allclose(np.exp(pm.logcdf(ls, unit * np.array([1.0, 100])).eval(mode="FAST_COMPILE")), [0.01, 0.99])
+    assert_allclose(np.exp(pm.logcdf(both, [4, 160]).eval(mode="FAST_COMPILE")), 0.99)
+    assert_allclose(np.exp(pm.logcdf(sd, unit).eval(mode="FAST_COMPILE")), 2 * stats.norm.cdf(1) - 1)
