@@ -35,7 +35,12 @@ def on_a_cluster(rows):
     import dask.dataframe as dd
     from distributed import Client, LocalCluster
 
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
     with LocalCluster(**options) as cluster, Client(cluster) as client:
         _condition(dd.from_map(_partition, range(4)))  # so that the workers have done their imports
         seconds = _condition(dd.from_map(_partition, range(rows // CHUNK)))
@@ -44,7 +49,20 @@ def on_a_cluster(rows):
 
 def beyond_memory():
     (quick, small), (slow, large) = (in_new_process(on_a_cluster, rows) for rows in (10**7, 10**8))
-    yield Row("Dask, K = 20, N = 10⁷ → 10⁸: time", duration(slow), duration(quick), slow / quick, most=12)
-    yield Row("Dask, N = 10⁷ → 10⁸: a worker's peak memory", f"{large:.0f} MB", f"{small:.0f} MB", large / small, most=1.5)
+    yield Row(
+        "Dask, K = 20, N = 10⁷ → 10⁸: time", duration(slow), duration(quick), slow / quick, most=12
+    )
+    yield Row(
+        "Dask, N = 10⁷ → 10⁸: a worker's peak memory",
+        f"{large:.0f} MB",
+        f"{small:.0f} MB",
+        large / small,
+        most=1.5,
+    )
     seconds, added = in_new_process(in_memory, 10**7)
-    yield Row("In memory, N = 10⁷: added memory over the N × K matrix", f"{added:.0f} MB, in {duration(seconds)}", "1600 MB", added / 1600)
+    yield Row(
+        "In memory, N = 10⁷: added memory over the N × K matrix",
+        f"{added:.0f} MB, in {duration(seconds)}",
+        "1600 MB",
+        added / 1600,
+    )

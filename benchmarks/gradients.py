@@ -32,10 +32,14 @@ def _dense_peers(x, y):
     from sklearn import gaussian_process as sk
 
     def tiny(theta, x, y):
-        kernel = theta[3] ** 2 * tinygp.kernels.Matern52(distance=tinygp.kernels.distance.L2Distance())
+        kernel = theta[3] ** 2 * tinygp.kernels.Matern52(
+            distance=tinygp.kernels.distance.L2Distance()
+        )
         return tinygp.GaussianProcess(kernel, x / theta[:3], diag=theta[4] ** 2).log_probability(y)
 
-    kernel = sk.kernels.Matern(DENSE[:3], nu=2.5) * sk.kernels.ConstantKernel() + sk.kernels.WhiteKernel(DENSE[4] ** 2)
+    kernel = sk.kernels.Matern(
+        DENSE[:3], nu=2.5
+    ) * sk.kernels.ConstantKernel() + sk.kernels.WhiteKernel(DENSE[4] ** 2)
     fitted = sk.GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(x, y)
     return {
         "`pm.gp.Marginal`": _call(w.dense_pymc((x, y)), DENSE),
@@ -64,18 +68,32 @@ def dense():
         lapack.dpotri(lapack.dpotrf(scratch, overwrite_a=1, clean=0)[0], overwrite_c=1)
 
     own, with_copy, copy = seconds(ours, floor, lambda: np.copyto(scratch, matrix), budget=10)
-    yield Row("Dense, N = 2,000: time over `potrf` + `potri`", duration(own), duration(with_copy - copy), own / (with_copy - copy), most=1.3)
+    yield Row(
+        "Dense, N = 2,000: time over `potrf` + `potri`",
+        duration(own),
+        duration(with_copy - copy),
+        own / (with_copy - copy),
+        most=1.3,
+    )
     for name, peer in _dense_peers(x, y).items():
         agree(ours()[0], peer()[0], 1e-5, name)  # gpflash adds a nugget
         if name == "`pm.gp.Marginal`":
             agree(ours()[1], peer()[1], 1e-5, name)
         own, theirs = seconds(ours, peer)
-        yield Row(f"Dense, N = 2,000: speed against {name}", duration(own), duration(theirs), theirs / own)
+        yield Row(
+            f"Dense, N = 2,000: speed against {name}", duration(own), duration(theirs), theirs / own
+        )
     small = w.scattered(100)
     ours, peer = _call(w.dense_pgp(small), DENSE), _call(w.dense_pymc(small), DENSE)
     agree(ours()[1], peer()[1], 1e-5, "N = 100")
     own, theirs = seconds(ours, peer)
-    yield Row("Dense, N = 100: speed against `pm.gp.Marginal`", duration(own), duration(theirs), theirs / own, least=1)
+    yield Row(
+        "Dense, N = 100: speed against `pm.gp.Marginal`",
+        duration(own),
+        duration(theirs),
+        theirs / own,
+        least=1,
+    )
 
 
 def long_series():
@@ -84,14 +102,22 @@ def long_series():
 
     def tiny(theta, t, y):
         kernel = tinygp.kernels.quasisep.Matern32(theta[0], theta[1])
-        return tinygp.GaussianProcess(kernel, t, diag=theta[2] ** 2, assume_sorted=True).log_probability(y)
+        return tinygp.GaussianProcess(
+            kernel, t, diag=theta[2] ** 2, assume_sorted=True
+        ).log_probability(y)
 
     t, y = w.series(10**6)
     model = w.series_pgp((t, y))
     ours, peer = _call(model, SERIES), partial(_jax_peer(tiny, SERIES), t, y)
     agree(np.hstack(ours()), np.hstack(peer()), 1e-6, "tinygp")
     own, theirs = seconds(ours, peer, budget=8)
-    yield Row("Series, N = 10⁶: speed against tinygp", duration(own), duration(theirs), theirs / own, least=2)
+    yield Row(
+        "Series, N = 10⁶: speed against tinygp",
+        duration(own),
+        duration(theirs),
+        theirs / own,
+        least=2,
+    )
 
     def celerite():
         term = celerite2.terms.Matern32Term(rho=SERIES[0], sigma=SERIES[1], eps=1e-5)
@@ -100,13 +126,20 @@ def long_series():
     value = partial(model.compile_logp(), {"logs": np.log(SERIES)})
     agree(value(), celerite(), 1e-6, "celerite2")
     own, theirs = seconds(value, celerite)
-    yield Row("Series, N = 10⁶, value alone: speed against celerite2", duration(own), duration(theirs), theirs / own)
+    yield Row(
+        "Series, N = 10⁶, value alone: speed against celerite2",
+        duration(own),
+        duration(theirs),
+        theirs / own,
+    )
 
 
 GROWING = {
     "births": lambda n: _call(w.births_pgp(w.births_table(n)), BIRTHS),
     "groups": lambda n: _call(w.chicks_pgp(w.chicks_table(n // 10)), CHICKS),
-    "own times": lambda n: _call(w.chicks_pgp(w.chicks_table(n // 10, True), shared_basis=True), CHICKS),
+    "own times": lambda n: _call(
+        w.chicks_pgp(w.chicks_table(n // 10, True), shared_basis=True), CHICKS
+    ),
     "series": lambda n: _call(w.series_pgp(w.series(n)), SERIES),
     "dense": lambda n: _call(w.dense_pgp(w.scattered(n)), DENSE),
 }
@@ -131,9 +164,20 @@ def growth():
     for name, (label, sizes, most) in plans.items():
         small, large = (seconds(GROWING[name](n)) for n in sizes)
         curve = {"name": name, "rows": sizes, "seconds": [small, large]}
-        yield Row(f"{label}: time", duration(large), duration(small), large / small, most=most, curve=curve)
+        yield Row(
+            f"{label}: time",
+            duration(large),
+            duration(small),
+            large / small,
+            most=most,
+            curve=curve,
+        )
         if name != "births":
             # Freed memory is returned at once, so that the next call's needs can be seen.
             eager = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "0"}
-            small, large = (in_new_process(working_megabytes, name, n, environment=eager) for n in sizes)
-            yield Row(f"{label}: memory", f"{large:.3g} MB", f"{small:.3g} MB", large / small, most=most)
+            small, large = (
+                in_new_process(working_megabytes, name, n, environment=eager) for n in sizes
+            )
+            yield Row(
+                f"{label}: memory", f"{large:.3g} MB", f"{small:.3g} MB", large / small, most=most
+            )

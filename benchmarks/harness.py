@@ -86,7 +86,8 @@ def empty_caches():
 
 def in_new_process(function, *arguments, environment=None):
     """The JSON result of a module-level function, run in a process of its own."""
-    call = f"import json, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*{arguments!r})))"
+    result = f"m.{function.__name__}(*{arguments!r})"
+    call = f"import json, {function.__module__} as m; print(json.dumps({result}))"
     done = subprocess.run(
         [sys.executable, "-c", call],
         cwd=Path(__file__).parent,

@@ -53,10 +53,14 @@ def publish(rows):
 
     header = ["| Workload | pgp | Compared with | Ratio | Target | |", "|---|---|---|---:|---|---|"]
     table, page = "\n".join(header + [line(row) for row in rows]), ROOT / "docs" / "benchmarks.md"
-    page.write_text(re.sub(r"(?s)(<!-- table -->).*(<!-- end -->)", rf"\1\n\n{table}\n\n\2", page.read_text()))
+    page.write_text(
+        re.sub(r"(?s)(<!-- table -->).*(<!-- end -->)", rf"\1\n\n{table}\n\n\2", page.read_text())
+    )
     figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
     for curve in (row.curve for row in rows if row.curve):
-        ax.loglog(curve["rows"], [1e3 * s for s in curve["seconds"]], "o-", label=CURVES[curve["name"]])
+        ax.loglog(
+            curve["rows"], [1e3 * s for s in curve["seconds"]], "o-", label=CURVES[curve["name"]]
+        )
     ax.set(xlabel="rows", ylabel="logp and gradient (ms)")
     ax.grid(alpha=0.3)
     ax.legend(frameon=False)

@@ -11,7 +11,9 @@ from harness import Row, duration
 
 def _run(compiled, chains=1, draws=1000):
     start = time.perf_counter()
-    idata = nutpie.sample(compiled, draws=draws, tune=1000, chains=chains, cores=chains, seed=1, progress_bar=False)
+    idata = nutpie.sample(
+        compiled, draws=draws, tune=1000, chains=chains, cores=chains, seed=1, progress_bar=False
+    )
     return idata, time.perf_counter() - start
 
 
@@ -22,7 +24,9 @@ def _efficiency(workload, ours, theirs):
         idata, seconds = _run(nutpie.compile_pymc_model(model, var_names=names), chains=2)
         ess = min(float(value) for value in az.ess(idata, var_names=names).data_vars.values())
         stats = idata["sample_stats"]
-        text = f"{float(f"{ess / seconds:.3g}"):g} ESS/s, {float(stats['n_steps'].mean()):.0f} steps a draw, {int(stats['diverging'].sum())} divergences"
+        steps, divergences = float(stats["n_steps"].mean()), int(stats["diverging"].sum())
+        rate = float(f"{ess / seconds:.3g}")
+        text = f"{rate:,g} ESS/s, {steps:.0f} steps a draw, {divergences} divergences"
         results.append((idata["posterior"], ess / seconds, text))
     (a, ours_rate, ours_text), (b, their_rate, their_text) = results
     for name in names:
@@ -39,7 +43,9 @@ def weight_space():
 
 def hierarchical():
     table = w.chicks_table()
-    yield _efficiency("ChickWeight, against `pm.gp.Latent`", w.chicks_pgp(table), w.chicks_pymc(table))
+    yield _efficiency(
+        "ChickWeight, against `pm.gp.Latent`", w.chicks_pgp(table), w.chicks_pymc(table)
+    )
 
 
 def two_chains():
@@ -50,5 +56,9 @@ def two_chains():
     }
     for name, model in models.items():
         compiled = nutpie.compile_pymc_model(model)
-        one, two = np.min([[_run(compiled, chains, 2000)[1] for chains in (1, 2)] for _ in range(3)], axis=0)
-        yield Row(f"Two chains against one: {name}", duration(two), duration(one), two / one, most=1.3)
+        one, two = np.min(
+            [[_run(compiled, chains, 2000)[1] for chains in (1, 2)] for _ in range(3)], axis=0
+        )
+        yield Row(
+            f"Two chains against one: {name}", duration(two), duration(one), two / one, most=1.3
+        )

@@ -14,7 +14,11 @@ import pgp
 
 
 def time_first_answer(side):
-    x, y, new = np.array([[0, 0.5, 1.25, 2, 3]]).T, np.array([0.25, 0.75, 1, 0.5, -0.5]), np.array([[0.5], [1.5]])
+    x, y, new = (
+        np.array([[0, 0.5, 1.25, 2, 3]]).T,
+        np.array([0.25, 0.75, 1, 0.5, -0.5]),
+        np.array([[0.5], [1.5]]),
+    )
     start = time.perf_counter()
     if side == "pgp":
         mean = pgp.GP("f", kernel=pgp.kernels.Matern52(0.7)).condition(x, y, 0.1).mean(new)
@@ -33,14 +37,30 @@ def first_answer():
             results.append(in_new_process(time_first_answer, side, environment=environment))
     (own, ours), (theirs, mean) = results
     agree(ours, mean, 1e-5, "first answer")
-    yield Row("First answer on 5 points: speed against `pm.gp`", duration(own), duration(theirs), theirs / own, least=10)
+    yield Row(
+        "First answer on 5 points: speed against `pm.gp`",
+        duration(own),
+        duration(theirs),
+        theirs / own,
+        least=10,
+    )
 
 
 def time_first_draw(name, side):
-    data = {"births": w.births_table, "chicks": w.chicks_table, "dense": lambda: w.scattered(100)}[name]()
+    data = {"births": w.births_table, "chicks": w.chicks_table, "dense": lambda: w.scattered(100)}[
+        name
+    ]()
     start = time.perf_counter()
     model = getattr(w, f"{name}_{side}")(data)
-    pm.sample(1, tune=1, chains=1, model=model, progressbar=False, compute_convergence_checks=False, random_seed=1)
+    pm.sample(
+        1,
+        tune=1,
+        chains=1,
+        model=model,
+        progressbar=False,
+        compute_convergence_checks=False,
+        random_seed=1,
+    )
     return time.perf_counter() - start
 
 
@@ -49,9 +69,20 @@ def compilation():
         times = []
         for side in ("pgp", "pymc"):
             with empty_caches() as environment:
-                times.append([in_new_process(time_first_draw, name, side, environment=environment) for _ in range(2)])
+                times.append(
+                    [
+                        in_new_process(time_first_draw, name, side, environment=environment)
+                        for _ in range(2)
+                    ]
+                )
         for state, own, theirs in zip(("cold", "warm"), *times, strict=True):
-            yield Row(f"Model to first draw, {name}, {state} cache: speed against `pm.gp`", duration(own), duration(theirs), theirs / own, least=1)
+            yield Row(
+                f"Model to first draw, {name}, {state} cache: speed against `pm.gp`",
+                duration(own),
+                duration(theirs),
+                theirs / own,
+                least=1,
+            )
 
 
 def time_prediction(side, path):
@@ -62,7 +93,10 @@ def time_prediction(side, path):
         draws = pgp.posterior(idata, model=model).predict(new, random_seed=1)["total"]
     else:
         with model:
-            parts = [f.conditional(f"new_{k}", new[["t"]].to_numpy()) for k, f in enumerate(model.processes)]
+            parts = [
+                f.conditional(f"new_{k}", new[["t"]].to_numpy())
+                for k, f in enumerate(model.processes)
+            ]
             pm.Deterministic("total", sum(parts) + model["day"][new["weekday"].to_numpy()])
             tree = pm.sample_posterior_predictive(idata, var_names=["total"], progressbar=False)
         draws = tree["posterior_predictive"]["total"]
@@ -79,11 +113,28 @@ def prediction():
             results.append(in_new_process(time_prediction, side, path, environment=environment))
     (own, ours), (theirs, mean) = results
     agree(ours, mean, 0.02, "prediction")
-    yield Row("First prediction, 1,000 draws × 500 points: speed against `pm.gp`", duration(own), duration(theirs), theirs / own, least=5)
+    yield Row(
+        "First prediction, 1,000 draws × 500 points: speed against `pm.gp`",
+        duration(own),
+        duration(theirs),
+        theirs / own,
+        least=5,
+    )
 
 
 def sample_births(side, path):
     model = getattr(w, f"births_{side}")(w.births_table())
     names = [rv.name for rv in model.free_RVs]
-    idata = pm.sample(500, tune=300, chains=2, cores=2, model=model, var_names=names, progressbar=False, random_seed=1)
-    xr.DataTree.from_dict({"posterior": idata["posterior"].to_dataset().drop_attrs()}).to_netcdf(path)
+    idata = pm.sample(
+        500,
+        tune=300,
+        chains=2,
+        cores=2,
+        model=model,
+        var_names=names,
+        progressbar=False,
+        random_seed=1,
+    )
+    xr.DataTree.from_dict({"posterior": idata["posterior"].to_dataset().drop_attrs()}).to_netcdf(
+        path
+    )

@@ -34,15 +34,31 @@ newcomer = fit.summary({"time": days, "diet": 3, "chick": "new"}, noise=True, dr
 low, high = np.exp(newcomer.iloc[-1][["lower", "upper"]])
 print(f"A new chick on diet 3 weighs {low:.0f} to {high:.0f} g on day 21 (89% interval)")
 
-figure, (diets, known, new) = plt.subplots(1, 3, figsize=(12, 3.8), sharey=True, layout="constrained")
+figure, (diets, known, new) = plt.subplots(
+    1, 3, figsize=(12, 3.8), sharey=True, layout="constrained"
+)
 for diet in range(1, 5):
-    pgp.plots.band(fit, {"time": days, "diet": diet}, component=["shared", "by_diet"], color=f"C{diet}", ax=diets)
+    pgp.plots.band(
+        fit,
+        {"time": days, "diet": diet},
+        component=["shared", "by_diet"],
+        color=f"C{diet}",
+        ax=diets,
+    )
     diets.lines[-1].set_label(f"diet {diet}")
 for k, (_, rows) in enumerate(chicks.query("chick in [8, 18, 24, 35]").groupby("chick")):
     grid = pd.DataFrame({"time": days}).assign(**rows.iloc[0][["diet", "chick"]].astype(int))
     pgp.plots.band(fit, grid, data=False, color=f"C{k + 5}", ax=known)
     known.plot(rows["time"], rows["log_weight"], ".", color=f"C{k + 5}")
-pgp.plots.band(fit, {"time": days, "diet": 3, "chick": "new"}, data=False, draws=8, random_seed=1, color="C3", ax=new)
+pgp.plots.band(
+    fit,
+    {"time": days, "diet": 3, "chick": "new"},
+    data=False,
+    draws=8,
+    random_seed=1,
+    color="C3",
+    ax=new,
+)
 diets.legend(frameon=False)
 diets.set(title="Each diet", ylabel="log weight (g)")
 known.set(title="Four chicks, two of which left early", ylabel="")

@@ -25,7 +25,10 @@ with pm.Model(coords={"column": columns}):
 
 p = expit(fit.predict(x_test, draws=100, random_seed=1)["total"]).mean(("chain", "draw")).to_numpy()
 for name, guess in (("GP", p), ("Base rate", np.full(len(p), y.mean()))):
-    errors, loss = ((guess > 0.5) != y_test).sum(), -np.log(np.where(y_test, guess, 1 - guess)).mean()
+    errors, loss = (
+        ((guess > 0.5) != y_test).sum(),
+        -np.log(np.where(y_test, guess, 1 - guess)).mean(),
+    )
     print(f"{name}: {errors} errors in {len(p)} test cases, log loss {loss:.3f}")
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
@@ -33,5 +36,7 @@ left.hist([p[~y_test], p[y_test]], bins=np.linspace(0, 1, 11), label=["no diabet
 left.set(title="The test set", xlabel="predicted probability", ylabel="cases")
 left.legend(frameon=False)
 sweep = dict.fromkeys(columns, 0.0) | {"glu": np.linspace(-2, 2.4, 50)}
-pgp.plots.band(fit, sweep, ax=right).set(title="With the other measurements at their means", xlabel="glucose (sds)")
+pgp.plots.band(fit, sweep, ax=right).set(
+    title="With the other measurements at their means", xlabel="glucose (sds)"
+)
 common.save(figure, "pima")

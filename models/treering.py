@@ -14,7 +14,9 @@ from pgp.kernels import Matern12, Matern32
 rings = common.dataset("datasets", "treering").set_axis(["year", "width"], axis=1)
 
 with pm.Model():
-    slow = Matern32(pm.LogNormal("slow_ls", np.log(100), 0.5), pm.LogNormal("slow_sd", np.log(0.05), 0.5))
+    slow = Matern32(
+        pm.LogNormal("slow_ls", np.log(150), 0.25), pm.LogNormal("slow_sd", np.log(0.05), 0.5)
+    )
     fast = Matern12(pm.LogNormal("fast_ls", np.log(4), 0.5), pm.HalfNormal("fast_sd", 0.3))
     f = pgp.GP("centuries", kernel=slow, mean=1.0) + pgp.GP("years", kernel=fast)
     print(f.plan(rings["year"]))
@@ -22,6 +24,13 @@ with pm.Model():
     fit = pgp.posterior(common.sample(tune=500))
 
 figure, (top, bottom) = plt.subplots(2, figsize=(10, 6), layout="constrained")
-fit.plot(component="centuries", color="C1", ax=top).set(title="The slow component", ylabel="ring width")
-fit.plot(np.arange(1780, 2000), ax=bottom).set(title="The last two centuries, and a forecast", xlim=(1780, 2000), xlabel="year", ylabel="ring width")
+fit.plot(component="centuries", color="C1", ax=top).set(
+    title="The slow component", ylabel="ring width"
+)
+fit.plot(np.arange(1780, 2000), ax=bottom).set(
+    title="The last two centuries, and a forecast",
+    xlim=(1780, 2000),
+    xlabel="year",
+    ylabel="ring width",
+)
 common.save(figure, "treering")

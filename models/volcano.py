@@ -16,12 +16,16 @@ north, east = 10.0 * np.indices(heights.shape)
 volcano = pd.DataFrame({"north": north.ravel(), "east": east.ravel(), "height": heights.ravel()})
 
 with pm.Model():
-    along = Matern52(pm.LogNormal("north_ls", np.log(100), 0.5), pm.HalfNormal("sd", 30), on="north")
+    along = Matern52(
+        pm.LogNormal("north_ls", np.log(100), 0.5), pm.HalfNormal("sd", 30), on="north"
+    )
     across = Matern52(pm.LogNormal("east_ls", np.log(100), 0.5), on="east")
     f = pgp.GP("surface", kernel=along * across, mean=120.0)
     print(f.plan(volcano))
     f.observe("height", volcano, "height", sigma=pm.HalfNormal("sigma", 1))
     fit = pgp.posterior(common.sample(tune=500))
 
-beyond = pd.DataFrame({"north": np.linspace(-40, 900, 95)}).merge(pd.DataFrame({"east": np.linspace(-40, 640, 69)}), how="cross")
+beyond = pd.DataFrame({"north": np.linspace(-40, 900, 95)}).merge(
+    pd.DataFrame({"east": np.linspace(-40, 640, 69)}), how="cross"
+)
 common.save(fit.plot(beyond)[0].figure, "volcano")

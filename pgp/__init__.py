@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from pgp import bases, datasets, kernels, plots, priors
 from pgp.conditional import Conditional
+from pgp.core.limits import set_memory_limit
 from pgp.errors import (
     ApproximationWarning,
     DomainError,
@@ -12,8 +13,7 @@ from pgp.errors import (
     NotMercerError,
     TooLargeError,
 )
-from pgp.limits import set_memory_limit
-from pgp.parameters import PerGroup
+from pgp.parameters.values import PerGroup
 from pgp.process import GP
 from pgp.results import Posterior, load, posterior
 from pgp.validation.against_mcmc import validate

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import Array
 from pgp.conditioning.held_out import leave_rows_out
-from pgp.conditioning.moments import Moments
 from pgp.conditioning.mixture import mixture_summary
+from pgp.conditioning.moments import Moments
 from pgp.conditioning.view import View
-from pgp.display import Printable, Section
+from pgp.core.arrays import Array
+from pgp.core.display import Printable, Section
+from pgp.core.limits import require_memory
 from pgp.errors import DomainError, InputError
 from pgp.inputs import Pairs, Rows
-from pgp.limits import require_memory
-from pgp.parameters import count
-from pgp.plan import Problem
+from pgp.parameters.values import count
+from pgp.plan.problem import Problem
 from pgp.terms import Component, Selection, select
 
 
@@ -132,8 +132,8 @@ class Conditional(Printable):
 
     def _view(self) -> View:
         def summarise(new: Rows, names: Sequence[str], prob: float) -> pd.DataFrame:
-            moments = (self._fit.mean(new, names), self._fit.variance(new, names))
-            return mixture_summary(*(moment[None] for moment in moments), prob)
+            mean, variance = self._fit.mean(new, names), self._fit.variance(new, names)
+            return mixture_summary(mean[None], variance[None], prob)
 
         def sample(new: Rows, names: Sequence[str], n: int, rng: np.random.Generator) -> Array:
             return np.sum(list(self._fit.draws(new, names, n, rng).values()), axis=0).T

@@ -18,7 +18,7 @@ _LEAST_RATIO = 3.0
 
 
 def lengthscale(name: str, x: Any, *, on: Any = None, **kwargs: Any) -> Any:
-    """An inverse gamma prior with 1% of its mass below the inputs' spacing and 1% beyond their range.
+    """An inverse gamma prior with 1% below the inputs' spacing and 1% beyond their range.
 
     Outside those limits the data say nothing about a lengthscale.
 

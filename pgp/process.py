@@ -5,28 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import is_tensor
 from pgp.bases import Basis, Functions
 from pgp.bases.approximation import tolerance
 from pgp.bases.base import Induced
 from pgp.bases.convert import to_basis
 from pgp.conditional import Conditional
 from pgp.conditioning.guards import require_pointwise, warn_if_coarse
-from pgp.display import Printable, Section
+from pgp.core.arrays import is_tensor
+from pgp.core.display import Printable, Section
+from pgp.core.tree import describe, rewrite, tensors_in, walk
 from pgp.errors import InputError
-from pgp.explanation import Plan
-from pgp.functions import Function
 from pgp.inputs import Pairs, Table
 from pgp.inputs.rows import as_keys
 from pgp.inputs.table import is_lazy
 from pgp.kernels import Kernel
 from pgp.kernels.from_pymc import as_kernel
-from pgp.observations import Observations, read_inputs
-from pgp.out_of_core import reduce_lazy
-from pgp.parameters import ANY_SIGN, PerGroup, parameter
-from pgp.plan import Problem
+from pgp.parameters.functions import Function
+from pgp.parameters.values import ANY_SIGN, PerGroup, parameter
+from pgp.plan.observations import Observations, read_inputs
+from pgp.plan.out_of_core import reduce_lazy
+from pgp.plan.problem import Problem
+from pgp.plan.report import Plan
 from pgp.terms import Component
-from pgp.tree import describe, rewrite, tensors_in, walk
 
 RESERVED_NAMES = ("total", "observed", "chain", "draw", "point")
 
@@ -229,7 +229,7 @@ class GP(Printable):
         dims: Any = None,
         solver: str = "auto",
     ) -> Any:
-        """An observed variable y = F(x) + offset + noise in the current model, with F integrated out.
+        """The observed variable y = F(x) + offset + noise, with F integrated out.
 
         The sampler sees only the hyperparameters, and `pgp.posterior` recovers F exactly.
 
@@ -353,7 +353,5 @@ def _describe(component: Component) -> str:
     if not (isinstance(component.mean, float) and component.mean == 0):
         parts.append(f"mean {describe(component.mean)}")
     if component.by:
-        parts.append(
-            f"by {', '.join(map(str, component.by))}" + ", summing to zero" * component.sum_to_zero
-        )
-    return ", ".join(parts)
+        parts.append(f"by {', '.join(map(str, component.by))}")
+    return ", ".join(parts + ["summing to zero"] * component.sum_to_zero)

@@ -9,14 +9,14 @@ import pandas as pd
 import xarray as xr
 
 from pgp import plots
-from pgp.arrays import Array
 from pgp.conditioning.view import View
-from pgp.display import Printable, Section
+from pgp.core.arrays import Array
+from pgp.core.display import Printable, Section
 from pgp.errors import ApproximationWarning, InputError, warn
 from pgp.fits import prediction, replication, storage
 from pgp.fits.fit import Fit
 from pgp.inputs import Rows, Table
-from pgp.sites import ObservedSite
+from pgp.plan.sites import ObservedSite
 from pgp.terms import Selection, select
 from pgp.validation import health
 from pgp.validation.against_mcmc import validate_fit
@@ -181,7 +181,7 @@ class Posterior(Printable):
         return plots.suitable(self)(self, x, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace, the GP and its data to one netCDF file, which `pgp.load` and ArviZ open."""
+        """Write the trace, the GP and its data to one netCDF file, for `pgp.load` or ArviZ."""
         storage.save(self._fit, path)
 
     def _noise(
@@ -219,7 +219,7 @@ class Posterior(Printable):
         }
         if isinstance(site, ObservedSite):
             facts["data"] = (
-                f"{site.problem.size:,} rows, F integrated out ({site.problem.layout.solver} solver)"
+                f"{site.problem.size:,} rows, F integrated out ({site.problem.layout.solver})"
             )
             facts["checks"] = (
                 "use .posterior_predictive() and .leave_one_out(); PyMC's own draw a new F"
@@ -263,7 +263,7 @@ def posterior(idata: xr.DataTree, name: str | None = None, *, model: Any = None)
 
 
 def load(path: str | os.PathLike[str], functions: Mapping[str, Any] | None = None) -> Posterior:
-    """Open a fit that `Posterior.save` wrote. The model is not needed, and no code in the file runs.
+    """Open a fit that `Posterior.save` wrote. It needs no model, and runs nothing from the file.
 
     Parameters
     ----------

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, Value, add_at, distinct_rows, is_tensor, row_products, shape_of
 from pgp.bases import Basis, Indicator
+from pgp.core.arrays import Array, Value, add_at, distinct_rows, is_tensor, row_products, shape_of
+from pgp.core.tree import Node, walk
 from pgp.errors import InputError
-from pgp.functions import Function
 from pgp.inputs import Key, On, Pairs, Rows
 from pgp.inputs.rows import Recording
 from pgp.kernels import Constant, Coregion, Kernel
-from pgp.parameters import PerGroup, per_row
-from pgp.tree import Node, walk
+from pgp.parameters.functions import Function
+from pgp.parameters.values import PerGroup, per_row
 
 INDEPENDENT, ZERO_SUM, AVERAGE = "independent", "zero sum", "average"
 

@@ -4,7 +4,9 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 matplotlib.use("Agg")
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
 hypothesis.settings.load_profile("seeded")
 
 

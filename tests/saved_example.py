@@ -30,22 +30,37 @@ FUNCTIONS = {
 
 def declare(ls, level):
     k, b, z, fn = kernels, bases, {"on": "z"}, FUNCTIONS
-    radial = k.Matern12(1, **z) + k.Matern32(ls, **z) + k.RatQuad(1, 2, **z) * k.Periodic("3D", 1, on="date")
+    radial = (
+        k.Matern12(1, **z)
+        + k.Matern32(ls, **z)
+        + k.RatQuad(1, 2, **z) * k.Periodic("3D", 1, on="date")
+    )
     finite = k.Constant(0.5) + k.Linear(**z) + k.Polynomial(2, **z) + k.Cosine(2, **z)
     varying = (
         k.Gibbs(fn["varying.lengthscale"], **z)
         + k.Warped(k.ExpQuad(1), fn["varying.warping"], **z)
-        + k.Scaled(k.Brownian(**z), fn["varying.scaling"]) * k.Coregion([1.0, 0.5], 0.1, on="output")
+        + k.Scaled(k.Brownian(**z), fn["varying.scaling"])
+        * k.Coregion([1.0, 0.5], 0.1, on="output")
         + k.Custom(fn["varying.kernel"], **z)
     )
-    explicit = b.Polynomial(1, **z) * b.Fourier(3, 1, **z) + b.Radial([1.0], 1, **z) + b.Spline([0, 1, 3], **z)
-    sampled = b.RandomFourier(k.ExpQuad(1, **z), 5, tol=0.99) + b.Nystrom(k.ExpQuad(3, **z), [0, 1, 2])
+    explicit = (
+        b.Polynomial(1, **z) * b.Fourier(3, 1, **z)
+        + b.Radial([1.0], 1, **z)
+        + b.Spline([0, 1, 3], **z)
+    )
+    sampled = b.RandomFourier(k.ExpQuad(1, **z), 5, tol=0.99) + b.Nystrom(
+        k.ExpQuad(3, **z), [0, 1, 2]
+    )
     trend = k.Matern52(5 * ls, on="date") + k.Periodic("7D", 2, zero_mean=True, on="date")
     return (
         GP("trend", kernel=trend, mean=lambda x: level * x["z"]).in_weight_space(TABLE, m=30, c=3)
         + GP("radial", kernel=radial + finite, by="id", sum_to_zero=True)
         + GP("varying", kernel=varying)
-        + GP("each", kernel=k.Matern32(pgp.PerGroup({"a": ls, "b": 2.0, "c": 3.0}, new=1.0), **z), by="id")
+        + GP(
+            "each",
+            kernel=k.Matern32(pgp.PerGroup({"a": ls, "b": 2.0, "c": 3.0}, new=1.0), **z),
+            by="id",
+        )
         + GP("explicit", basis=explicit + sampled).in_kernel_space()
         + GP("own", basis=b.Functions(fn["own.basis"], **z))
         + GP("effect", basis=b.Indicator("id", 0.3))
@@ -60,5 +75,7 @@ def fit(kind):
         else:
             declare(ls, level).latent("F", TABLE)
     rng = np.random.default_rng(0)
-    free = {rv.name: rng.normal(size=(2, *rv.shape.eval(mode="FAST_COMPILE"))) for rv in model.free_RVs}
+    free = {
+        rv.name: rng.normal(size=(2, *rv.shape.eval(mode="FAST_COMPILE"))) for rv in model.free_RVs
+    }
     return pgp.posterior(trace(**free | {"ls": [0.8, 1.1]}), model=model)

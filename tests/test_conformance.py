@@ -6,7 +6,13 @@ import numpy as np
 import pymc as pm
 import pytest
 from cases import CASES, NEW, THETA
-from helpers import assert_gaussian_moments, draw_given, finite_differences, logp_and_gradient, trace
+from helpers import (
+    assert_gaussian_moments,
+    draw_given,
+    finite_differences,
+    logp_and_gradient,
+    trace,
+)
 from numpy.testing import assert_allclose
 
 import pgp
@@ -107,7 +113,7 @@ def test_draws_through_the_samplers_for_large_problems(name, wrt, monkeypatch):
 
 @every_case
 def test_chunking_changes_nothing(case, monkeypatch):
-    monkeypatch.setattr("pgp.limits.CHUNK_ENTRIES", 40)
+    monkeypatch.setattr("pgp.core.limits.CHUNK_ENTRIES", 40)
     post, truth = case.conditional(), case.reference()
     assert_allclose(post.loo(), truth.loo())
     assert_allclose(post.mean(NEW), truth.mean(NEW), atol=1e-9)

@@ -125,8 +125,8 @@ def test_summary_and_draws_agree_given_one_draw(case):
 def test_centred_density_and_prediction_need_no_nugget_when_well_conditioned(case):
     latent = Latent(case, centered=True)
     flat = np.random.default_rng(0).normal(size=latent.size) * 0.01
-    distinct = ~case.rows.duplicated(["t", "id"]).to_numpy()
-    values, rows = latent.values(THETA, *latent.split(flat))[distinct], case.rows[distinct]
+    values, distinct = np.unique(latent.values(THETA, *latent.split(flat)), return_index=True)
+    rows = case.rows.iloc[distinct]
     truth = ref.Reference(case.truth(*THETA[:2]), rows, values, 0.0)
     logp = latent.model.compile_logp(latent.free, mode="FAST_COMPILE")
     assert_allclose(logp({"theta": THETA, "f_values": flat}), truth.logp, rtol=1e-9)

@@ -25,11 +25,15 @@ TABLE = pd.DataFrame(
         "y": RNG.normal(size=SIZE),
     }
 )
-SEASON = GP("season", basis=bases.Fourier(365.25, 3, on="t")) + GP("day", basis=bases.Indicator("day"))
+SEASON = GP("season", basis=bases.Fourier(365.25, 3, on="t")) + GP(
+    "day", basis=bases.Indicator("day")
+)
 MODELS = {
     "low_rank": SEASON,
-    "state_space": GP("f", kernel=kernels.Matern32(5, on="t") + kernels.Brownian(0.1, on="t")) + SEASON,
-    "blocks": GP("curve", kernel=kernels.ExpQuad(3, on="day")) + GP("f", kernel=kernels.Matern52(2, on="day"), by="id"),
+    "state_space": GP("f", kernel=kernels.Matern32(5, on="t") + kernels.Brownian(0.1, on="t"))
+    + SEASON,
+    "blocks": GP("curve", kernel=kernels.ExpQuad(3, on="day"))
+    + GP("f", kernel=kernels.Matern52(2, on="day"), by="id"),
     "kronecker": GP("f", kernel=kernels.ExpQuad([5, 9], on=["row", "column"]) + kernels.Constant()),
 }
 
@@ -71,11 +75,13 @@ def test_equal_groups_share_one_factorisation():
 def test_a_broken_grid_is_not_treated_as_one():
     f, corner = MODELS["kronecker"], TABLE.query("row < 20 and column < 20")
     assert f.plan(corner).solver == "kronecker"
-    assert f.plan(corner[1:]).solver == f.plan(corner, sigma=np.linspace(1, 2, 400)).solver == "dense"
+    assert (
+        f.plan(corner[1:]).solver == f.plan(corner, sigma=np.linspace(1, 2, 400)).solver == "dense"
+    )
 
 
 def test_many_rows_never_need_the_whole_feature_matrix(monkeypatch):
-    monkeypatch.setattr("pgp.limits.CHUNK_ENTRIES", 50_000)
+    monkeypatch.setattr("pgp.core.limits.CHUNK_ENTRIES", 50_000)
     monkeypatch.setattr("pgp.solvers.low_rank._REMEMBERED", 50_000)
     x, f = RNG.uniform(0, 10, 100_000), GP("f", basis=bases.Fourier(20, 50))
 

@@ -35,9 +35,15 @@ def repeated(model, n):
 
 @pytest.mark.parametrize("noise", [False, True])
 def test_the_summary_is_the_mixture_of_conditionals(model, noise):
-    summary = pgp.posterior(trace(theta=THETAS), model=model).summary(NEW[::-1], noise=noise, prob=0.8).sort_index()
+    summary = (
+        pgp.posterior(trace(theta=THETAS), model=model)
+        .summary(NEW[::-1], noise=noise, prob=0.8)
+        .sort_index()
+    )
     means = np.array([CASE.reference(theta).mean(NEW) for theta in THETAS])
-    sds = np.sqrt([np.diag(CASE.reference(theta).cov(NEW)) + noise * theta[2] ** 2 for theta in THETAS])
+    sds = np.sqrt(
+        [np.diag(CASE.reference(theta).cov(NEW)) + noise * theta[2] ** 2 for theta in THETAS]
+    )
     assert_allclose(summary["mean"], means.mean(axis=0))
     assert_allclose(summary["sd"] ** 2, (sds**2 + means**2).mean(axis=0) - means.mean(axis=0) ** 2)
     for end, level in (("lower", 0.1), ("upper", 0.9)):
@@ -48,9 +54,13 @@ def test_predictions_are_labelled_joint_and_repeatable(model):
     fit, truth = repeated(model, 600), CASE.reference()
     drawn = fit.predict(NEW, noise=True, random_seed=0)
     assert list(drawn.data_vars) == ["total", "shared", "f", "observed"]
-    assert drawn["total"].dims == ("chain", "draw", "point") and list(drawn["id"]) == list(NEW["id"])
+    assert drawn["total"].dims == ("chain", "draw", "point") and list(drawn["id"]) == list(
+        NEW["id"]
+    )
     xr.testing.assert_allclose(drawn["total"], drawn["shared"] + drawn["f"])
-    assert_gaussian_moments(drawn["observed"].values[0], truth.mean(NEW), truth.cov(NEW) + 0.09 * np.eye(9))
+    assert_gaussian_moments(
+        drawn["observed"].values[0], truth.mean(NEW), truth.cov(NEW) + 0.09 * np.eye(9)
+    )
     first, again, other = (fit.predict(NEW, draws=3, random_seed=seed) for seed in (1, 1, 2))
     assert first.sizes["draw"] == 3 and first.identical(again) and not first.equals(other)
 
@@ -63,7 +73,9 @@ def test_the_population_curve_needs_no_labels(model):
 def test_replicates_follow_the_fitted_function(model):
     truth, tree = CASE.reference(), repeated(model, 600).posterior_predictive(random_seed=0)
     covariance = truth.cov(CASE.rows) + 0.09 * np.eye(len(CASE.rows))
-    assert_gaussian_moments(tree["posterior_predictive"]["y"].values[0], truth.mean(CASE.rows), covariance)
+    assert_gaussian_moments(
+        tree["posterior_predictive"]["y"].values[0], truth.mean(CASE.rows), covariance
+    )
 
 
 @pytest.mark.parametrize("name", ["shared blocks", "basis"])
@@ -73,7 +85,9 @@ def test_held_out_replicates_come_from_the_held_out_distributions(name, by):
     tree = repeated(observed_model(case), 600).leave_one_out(by, random_seed=0)
     rows = np.flatnonzero(case.rows["id"] == "b") if by else np.array([4])
     truth = case.reference().held_out(rows)
-    assert_gaussian_moments(tree["posterior_predictive"]["y"].values[0][:, rows], truth.mean, truth.cov)
+    assert_gaussian_moments(
+        tree["posterior_predictive"]["y"].values[0][:, rows], truth.mean, truth.cov
+    )
 
 
 def test_arviz_loo_matches_refitting_the_hyperparameter():
@@ -85,7 +99,9 @@ def test_arviz_loo_matches_refitting_the_hyperparameter():
     exact = np.log(joint.sum() / (joint[:, None] / np.exp(held)).sum(axis=0))
     with pm.Model():
         GP("f", kernel=kernels.Matern52(1.5)).observe("y", X, y, pm.Flat("sigma"))
-        fit = pgp.posterior(trace(sigma=np.random.default_rng(1).choice(levels, 2000, p=joint / joint.sum())))
+        fit = pgp.posterior(
+            trace(sigma=np.random.default_rng(1).choice(levels, 2000, p=joint / joint.sum()))
+        )
     tree = fit.leave_one_out(random_seed=0)
     weights = np.exp(-tree["log_likelihood"]["y"].values[0])
     error = weights.std(axis=0) / weights.mean(axis=0) / np.sqrt(2000)
@@ -130,9 +146,17 @@ def test_a_compressed_model_with_a_random_mean_and_offset(sigma):
         with pm.Model() as model:
             a = pm.Flat("a")
             GP("f", basis=bases.Fourier(5, 2), mean=a).observe("y", X, Y, sigma, offset=a * by_row)
-        truth = ref.Reference({"f": ref.features(lambda t: bases.Fourier(5, 2)(t))}, pd.DataFrame({"t": X}), Y - 0.4 - 0.4 * by_row, sigma)
+        truth = ref.Reference(
+            {"f": ref.features(lambda t: bases.Fourier(5, 2)(t))},
+            pd.DataFrame({"t": X}),
+            Y - 0.4 - 0.4 * by_row,
+            sigma,
+        )
         logp, gradient = logp_and_gradient(model)(0.4)
-        assert_allclose([logp, gradient], [truth.logp, (np.linalg.solve(truth.covariance, truth.y) * (1 + by_row)).sum()])
+        assert_allclose(
+            [logp, gradient],
+            [truth.logp, (np.linalg.solve(truth.covariance, truth.y) * (1 + by_row)).sum()],
+        )
         summary = pgp.posterior(trace(a=[0.4]), model=model).summary(X)
         assert_allclose(summary["mean"], 0.4 + truth.mean(truth.table))
 
@@ -140,7 +164,9 @@ def test_a_compressed_model_with_a_random_mean_and_offset(sigma):
 def test_a_random_mean_must_treat_rows_alone():
     with pm.Model(), pytest.raises(pgp.InputError, match="other rows"):
         slope = pm.Normal("slope", 1)
-        GP("f", kernel=kernels.ExpQuad(1), mean=lambda x: slope * (x - x.mean())).observe("y", X, Y, 0.1)
+        GP("f", kernel=kernels.ExpQuad(1), mean=lambda x: slope * (x - x.mean())).observe(
+            "y", X, Y, 0.1
+        )
 
 
 def test_values_per_group_follow_labels_and_not_positions():
@@ -152,19 +178,31 @@ def test_values_per_group_follow_labels_and_not_positions():
         f = GP("f", kernel=kernels.ExpQuad(pgp.PerGroup(ls), on="t"), by="id")
         f.observe("y", SCATTERED, "u", sigma=pgp.PerGroup(ls / 10, "unit"))
     idata = trace(ls=[scales])
-    idata["posterior"] = idata["posterior"].to_dataset().rename(ls_0="unit").assign_coords(unit=labels).sortby("unit")
+    idata["posterior"] = (
+        idata["posterior"]
+        .to_dataset()
+        .rename(ls_0="unit")
+        .assign_coords(unit=labels)
+        .sortby("unit")
+    )
     fit = pgp.posterior(idata, model=model)
     for label, scale in zip(labels, scales, strict=True):
         own = SCATTERED[SCATTERED["id"] == label]
         alone = GP("f", kernel=kernels.ExpQuad(scale, on="t")).condition(own, "u", scale / 10)
         found = fit.summary({"t": [2.0], "id": label}, noise=True)
-        assert_allclose([found["mean"], found["sd"] ** 2], [alone.mean([2.0]), alone.var([2.0]) + scale**2 / 100])
+        assert_allclose(
+            [found["mean"], found["sd"] ** 2],
+            [alone.mean([2.0]), alone.var([2.0]) + scale**2 / 100],
+        )
     with pytest.raises(pgp.InputError, match="new=value"):
         fit.predict({"t": [2.0], "id": "new"})
 
 
 def test_a_vector_by_group_is_not_mistaken_for_one_by_column():
-    with pm.Model(coords={"region": ["south", "north"]}), pytest.raises(pgp.InputError, match="PerGroup"):
+    with (
+        pm.Model(coords={"region": ["south", "north"]}),
+        pytest.raises(pgp.InputError, match="PerGroup"),
+    ):
         kernel = kernels.ExpQuad(pm.HalfNormal("ls", dims="region"), on=["t", "day"])
         GP("f", kernel=kernel, by="region").observe("y", SCATTERED, "u", 0.1)
     with pytest.raises(pgp.InputError, match="labels="):
@@ -178,9 +216,13 @@ def test_a_vector_by_group_is_not_mistaken_for_one_by_column():
 def test_groups_sum_to_zero_within_their_parents(solver, space):
     kernel = kernels.Matern32(1, on="day") if space == "kernel" else kernels.Polynomial(2, on="day")
     f = GP("f", kernel=kernel, by=["region", "id"], sum_to_zero=True)
-    post = (f if space == "kernel" else f.in_weight_space((0, 5))).condition(SCATTERED, "u", 0.3, solver=solver)
+    post = (f if space == "kernel" else f.in_weight_space((0, 5))).condition(
+        SCATTERED, "u", 0.3, solver=solver
+    )
     weight = ref.centred("id", SCATTERED, within="region")
-    truth = ref.Reference({"f": lambda a, b: kernel(a, b) * weight(a, b)}, SCATTERED, SCATTERED["u"], 0.3)
+    truth = ref.Reference(
+        {"f": lambda a, b: kernel(a, b) * weight(a, b)}, SCATTERED, SCATTERED["u"], 0.3
+    )
     south = pd.DataFrame({"id": list("cdef"), "region": "south", "day": 1.1})
     assert_allclose(post.logp, truth.logp)
     assert_allclose(post.cov(south), truth.cov(south), atol=1e-10)
@@ -225,7 +267,11 @@ def test_nothing_is_changed_even_by_an_interruption(model, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["basis", "kernel"])
 def test_set_data_is_right_for_y_and_an_error_for_x(kind):
-    f = GP("f", basis=bases.Fourier(5, 2)) if kind == "basis" else GP("f", kernel=kernels.ExpQuad(1))
+    f = (
+        GP("f", basis=bases.Fourier(5, 2))
+        if kind == "basis"
+        else GP("f", kernel=kernels.ExpQuad(1))
+    )
     with pm.Model() as model:
         f.observe("y", pm.Data("x", X), pm.Data("response", Y), pm.Flat("sigma"))
         latent = GP("g", kernel=kernels.ExpQuad(1)).latent("G", model["x"])
@@ -235,10 +281,16 @@ def test_set_data_is_right_for_y_and_an_error_for_x(kind):
         assert_allclose(logp(point), f.condition(X, 2 * Y, 0.3).logp)
         idata = trace(sigma=[0.3])
         idata["observed_data"] = xr.Dataset({"y": ("row", 2 * Y)})
-        assert_allclose(pgp.posterior(idata, "y").summary(X)["mean"], f.condition(X, 2 * Y, 0.3).mean(X))
+        assert_allclose(
+            pgp.posterior(idata, "y").summary(X)["mean"], f.condition(X, 2 * Y, 0.3).mean(X)
+        )
         for other in (X + 1, X[:5]):
             pm.set_data({"x": other})
-            for use in (lambda: logp(point), model.logp, lambda: pm.draw(latent, mode="FAST_COMPILE")):
+            for use in (
+                lambda: logp(point),
+                model.logp,
+                lambda: pm.draw(latent, mode="FAST_COMPILE"),
+            ):
                 with pytest.raises(pgp.InputError, match="set_data"):
                     use()
 
@@ -255,11 +307,15 @@ def test_a_basis_too_coarse_for_the_fitted_lengthscales_warns_unasked():
     assert {finding.kind for finding in fine.findings} == {"r_hat", "ess"}  # one short chain
     assert {"basis", "prediction"} <= {finding.kind for finding in coarse.findings}
     assert coarse.bases.loc["f", "median"] > 0.1 > fine.bases.loc["f", "largest"]
-    assert coarse.predictions["mean shift / sd"].min() > 10 > fine.predictions["mean shift / sd"].max()
+    assert (
+        coarse.predictions["mean shift / sd"].min() > 10 > fine.predictions["mean shift / sd"].max()
+    )
     assert "too coarse" in repr(coarse) and "<table" in coarse._repr_html_()
 
 
-@pytest.mark.parametrize(("ls", "message"), [(0.01, "acts as noise"), (100, "acts as a constant"), (1, None)])
+@pytest.mark.parametrize(
+    ("ls", "message"), [(0.01, "acts as noise"), (100, "acts as a constant"), (1, None)]
+)
 def test_lengthscales_that_the_data_cannot_identify(ls, message):
     with pm.Model():
         GP("f", kernel=kernels.Matern32(pm.HalfFlat("ls"))).observe("y", X, Y, 0.1)
@@ -274,6 +330,10 @@ def test_priors_follow_the_units_of_the_data(unit):
         ls = pgp.priors.lengthscale("ls", unit * (5 + np.arange(101)))
         sd = pgp.priors.amplitude("sd", unit * np.array([1, 3, np.nan]))
         both = pgp.priors.lengthscale("both", {"a": X, "b": 10 * X**2}, on=["a", "b"])
-    assert_allclose(np.exp(pm.logcdf(ls, unit * np.array([1.0, 100])).eval(mode="FAST_COMPILE")), [0.01, 0.99])
+    assert_allclose(
+        np.exp(pm.logcdf(ls, unit * np.array([1.0, 100])).eval(mode="FAST_COMPILE")), [0.01, 0.99]
+    )
     assert_allclose(np.exp(pm.logcdf(both, [4, 160]).eval(mode="FAST_COMPILE")), 0.99)
-    assert_allclose(np.exp(pm.logcdf(sd, unit).eval(mode="FAST_COMPILE")), 2 * stats.norm.cdf(1) - 1)
+    assert_allclose(
+        np.exp(pm.logcdf(sd, unit).eval(mode="FAST_COMPILE")), 2 * stats.norm.cdf(1) - 1
+    )

@@ -31,7 +31,11 @@ class Part:
         ls, sd, on = self.ls * x_unit, self.sd * y_unit, self.on[0]
         grouping = {"by": self.by, "sum_to_zero": self.sum_to_zero and bool(self.by)}
         if self.kind == "bumps":
-            return GP(name, basis=bases.Radial(origin + np.arange(3) * self.unit(x_unit), ls, sd, on=on), **grouping)
+            return GP(
+                name,
+                basis=bases.Radial(origin + np.arange(3) * self.unit(x_unit), ls, sd, on=on),
+                **grouping,
+            )
         if self.kind == "Periodic":
             return GP(name, kernel=kernels.Periodic(ls, 1.0, sd, on=on), **grouping)
         return GP(name, kernel=getattr(kernels, self.kind)(ls, sd, on=list(self.on)), **grouping)
@@ -43,14 +47,20 @@ class Part:
     def truth(self, table):
         on = self.on[0]
         if self.kind == "bumps":
-            own = ref.features(lambda x: self.sd * np.exp(-0.5 * ((x[[on]].to_numpy() - np.arange(3)) / self.ls) ** 2))
+            own = ref.features(
+                lambda x: (
+                    self.sd * np.exp(-0.5 * ((x[[on]].to_numpy() - np.arange(3)) / self.ls) ** 2)
+                )
+            )
         elif self.kind == "Periodic":
             own = ref.periodic(self.ls, 1.0, self.sd, on)
         else:
             own = ref.radial(self.kind, self.ls, self.sd, self.on)
         if not self.by:
             return own
-        return ref.product(own, ref.centred(self.by, table) if self.sum_to_zero else ref.same(self.by))
+        return ref.product(
+            own, ref.centred(self.by, table) if self.sum_to_zero else ref.same(self.by)
+        )
 
 
 parts = st.builds(
@@ -112,23 +122,38 @@ def test_every_solver_agrees_with_the_reference(model):
         assert_allclose(post.loo(), truth.loo(), rtol=1e-6, atol=1e-8)
         assert_allclose(post.mean(model.new), truth.mean(model.new), atol=1e-7)
         assert_allclose(post.cov(model.new), truth.cov(model.new), atol=1e-7)
-        assert_allclose(post.var(model.new, component="f0"), np.diag(truth.cov(model.new, ["f0"])), atol=1e-7)
+        assert_allclose(
+            post.var(model.new, component="f0"), np.diag(truth.cov(model.new, ["f0"])), atol=1e-7
+        )
 
 
 @given(models())
 def test_the_two_spaces_agree(model):
     f = model.declare()
-    weights, kernel = f.condition(model.table, "y", model.sigma), f.in_kernel_space().condition(model.table, "y", model.sigma, solver="dense")
+    weights, kernel = (
+        f.condition(model.table, "y", model.sigma),
+        f.in_kernel_space().condition(model.table, "y", model.sigma, solver="dense"),
+    )
     assert_allclose(weights.logp, kernel.logp, rtol=1e-9)
     assert_allclose(weights.cov(model.new), kernel.cov(model.new), atol=1e-8)
 
 
-@given(models(), st.sampled_from([2.0**-30, 1.0, 2.0**20]), st.sampled_from([1e-9, 1.0, 1e9]), st.sampled_from([0, 2**30]))
+@given(
+    models(),
+    st.sampled_from([2.0**-30, 1.0, 2.0**20]),
+    st.sampled_from([1e-9, 1.0, 1e9]),
+    st.sampled_from([0, 2**30]),
+)
 def test_order_origin_and_units_do_not_matter(model, x_unit, y_unit, shift):
     def moved(rows):
-        return rows.assign(t=(rows["t"] + shift) * x_unit, u=(rows["u"] + shift) * x_unit, y=rows["y"] * y_unit)
+        return rows.assign(
+            t=(rows["t"] + shift) * x_unit, u=(rows["u"] + shift) * x_unit, y=rows["y"] * y_unit
+        )
 
-    plain, order = model.declare().condition(model.table, "y", model.sigma), np.random.default_rng(0).permutation(len(model.table))
+    plain, order = (
+        model.declare().condition(model.table, "y", model.sigma),
+        np.random.default_rng(0).permutation(len(model.table)),
+    )
     sigma = model.sigma[order] if np.ndim(model.sigma) else model.sigma
     f = model.declare(x_unit=x_unit, y_unit=y_unit, origin=shift * x_unit)
     post = f.condition(moved(model.table).iloc[order], "y", sigma * y_unit)
@@ -151,7 +176,9 @@ def test_variances_are_never_negative_and_vanish_at_exact_data(model, sigma):
 @given(models())
 def test_gradients_match_finite_differences(model):
     def evidence(theta):
-        changed = [Part(**vars(p) | {"ls": p.ls * theta[0], "sd": p.sd * theta[1]}) for p in model.parts]
+        changed = [
+            Part(**vars(p) | {"ls": p.ls * theta[0], "sd": p.sd * theta[1]}) for p in model.parts
+        ]
         return Model(changed, model.table, model.new, model.sigma * theta[2]).reference().logp
 
     with pm.Model() as pymc_model:

@@ -11,6 +11,7 @@ import pytest
 from cases import CASES, THETA
 from helpers import assert_gaussian_moments, logp_and_gradient
 from numpy.testing import assert_allclose
+from scipy import stats
 from test_conformance import observed_model
 
 import pgp
@@ -21,8 +22,24 @@ QUIET = {"random_seed": 0, "progressbar": False}
 # posteriordb's gp_pois_regr-gp_regr (Stan Development Team): the data, and each mean, its Monte
 # Carlo error and the sd over 10,000 reference draws.
 X = np.arange(-10, 11, 2)
-Y = [4.75906, 1.59423, 2.99548, 5.27501, 1.66472, 2.24347, 2.8914, 4.08681, 4.60588, 0.802364, 3.92136]
-REFERENCE = {"rho": (6.874, 0.013, 1.266), "alpha": (2.442, 0.008, 0.782), "v": (1.829, 0.005, 0.505)}
+Y = [
+    4.75906,
+    1.59423,
+    2.99548,
+    5.27501,
+    1.66472,
+    2.24347,
+    2.8914,
+    4.08681,
+    4.60588,
+    0.802364,
+    3.92136,
+]
+REFERENCE = {
+    "rho": (6.874, 0.013, 1.266),
+    "alpha": (2.442, 0.008, 0.782),
+    "v": (1.829, 0.005, 0.505),
+}
 
 
 def reference_model(latent=False, noise=pm.math.sqrt):
@@ -44,7 +61,10 @@ def models():
 @pytest.fixture(scope="module")
 def fits(models):
     options = {"chains": 4, "cores": 1, "target_accept": 0.95} | QUIET
-    return {name: pgp.posterior(pm.sample(1500, model=m, **options), model=m) for name, m in models.items()}
+    return {
+        name: pgp.posterior(pm.sample(1500, model=m, **options), model=m)
+        for name, m in models.items()
+    }
 
 
 def assert_matches_the_reference(idata):
@@ -61,14 +81,19 @@ def test_posteriordb_reference(fits, name):
 
 def test_the_marginal_and_latent_fits_predict_alike(fits):
     a, b = (fit.predict([-3.0, 13.0], draws=300, random_seed=0)["total"] for fit in fits.values())
-    for method, gap in (("mean", a.mean(("chain", "draw")) - b.mean(("chain", "draw"))), ("sd", a.std(("chain", "draw")) - b.std(("chain", "draw")))):
+    for method, gap in (
+        ("mean", a.mean(("chain", "draw")) - b.mean(("chain", "draw"))),
+        ("sd", a.std(("chain", "draw")) - b.std(("chain", "draw"))),
+    ):
         assert (abs(gap) < 4 * np.hypot(az.mcse(a, method=method), az.mcse(b, method=method))).all()
 
 
 def test_arviz_takes_the_results(fits):
     trees = {name: fit.leave_one_out(draws=300, **QUIET) for name, fit in fits.items()}
-    comparison = az.compare(trees, round_to="none")
-    assert np.ptp(comparison["elpd"]) < 0.5  # one model, two ways of leaving a point out
+    assert set(az.compare(trees).index) == set(fits)
+    draws = trees["latent"]["posterior"]
+    densities = stats.norm.logpdf(Y, draws["F"], np.sqrt(draws["v"].values)[..., None])
+    assert_allclose(trees["latent"]["log_likelihood"]["y"], densities)
     az.plot_loo_pit(trees["marginal"])
     for fit in fits.values():
         replicates = fit.posterior_predictive(draws=50, **QUIET)
@@ -92,16 +117,26 @@ def test_a_healthy_fit_passes_its_check_and_survives_saving(fits, tmp_path):
 def test_prior_predictive_sampling(models, name):
     prior = pm.sample_prior_predictive(2000, model=models[name], random_seed=0)
     scale = np.sqrt(prior["prior"]["alpha"] ** 2 + prior["prior"]["v"]).values[0]
-    assert_gaussian_moments(prior["prior_predictive"]["y"].values[0, :, :1] / scale[:, None], 0, np.eye(1))
+    assert_gaussian_moments(
+        prior["prior_predictive"]["y"].values[0, :, :1] / scale[:, None], 0, np.eye(1)
+    )
 
 
 def test_pymc_own_nuts_in_two_processes(models):
-    assert_matches_the_reference(pm.sample(600, tune=400, chains=2, cores=2, nuts_sampler="pymc", model=models["marginal"], **QUIET))
+    assert_matches_the_reference(
+        pm.sample(
+            600, tune=400, chains=2, cores=2, nuts_sampler="pymc", model=models["marginal"], **QUIET
+        )
+    )
 
 
 def test_the_jax_back_end(models):
     pytest.importorskip("jax")
-    assert_matches_the_reference(pm.sample(600, tune=400, chains=2, cores=1, backend="jax", model=models["marginal"], **QUIET))
+    assert_matches_the_reference(
+        pm.sample(
+            600, tune=400, chains=2, cores=1, backend="jax", model=models["marginal"], **QUIET
+        )
+    )
 
 
 @pytest.mark.parametrize("centered", [False, True])
@@ -111,29 +146,47 @@ def test_latent_structures_agree_in_jax(centered):
     table = {"a": x[:, 0], "b": x[:, 1], "t": np.linspace(0, 50, 300), "id": np.arange(300) // 4}
     with pm.Model() as model:
         ls = pm.Flat("ls", initval=1.0)
-        f = GP("grid", kernel=kernels.ExpQuad(ls, on=["a", "b"])) + GP("series", kernel=kernels.Matern32(ls, on="t"))
-        f += GP("blocks", kernel=kernels.Matern52(ls, on="b"), by="id") + GP("basis", basis=bases.Harmonic(kernels.Periodic(7, ls, on="t"), 6))
+        f = GP("grid", kernel=kernels.ExpQuad(ls, on=["a", "b"])) + GP(
+            "series", kernel=kernels.Matern32(ls, on="t")
+        )
+        f += GP("blocks", kernel=kernels.Matern52(ls, on="b"), by="id") + GP(
+            "basis", basis=bases.Harmonic(kernels.Periodic(7, ls, on="t"), 6)
+        )
         pm.Normal("y", f.latent("F", table, centered=centered), observed=np.sin(table["t"]))
     rng, start = np.random.default_rng(0), model.initial_point()
     point = [start[v.name] + 0.1 * rng.normal(size=start[v.name].shape) for v in model.value_vars]
-    found, expected = (np.concatenate([np.ravel(v) for v in logp_and_gradient(model, *mode)(*point)]) for mode in (["JAX"], []))
+    found, expected = (
+        np.concatenate([np.ravel(v) for v in logp_and_gradient(model, *mode)(*point)])
+        for mode in (["JAX"], [])
+    )
     assert_allclose(found, expected, rtol=1e-6, atol=1e-8)
 
 
 def test_optimisation_and_advi(models, fits):
     with models["marginal"]:
         mode = pm.find_MAP(progressbar=False)
-        approximation = pm.fit(6000, obj_optimizer=pm.adam(learning_rate=0.01), **QUIET).sample(500, random_seed=0)
+        approximation = pm.fit(6000, obj_optimizer=pm.adam(learning_rate=0.01), **QUIET).sample(
+            500, random_seed=0
+        )
         summary = pgp.posterior(approximation).summary([0.5])
     for name, (mean, _, sd) in REFERENCE.items():
-        assert abs(mode[name] - mean) < sd and abs(approximation["posterior"][name].mean() - mean) < sd / 2
-    assert abs(summary["mean"][0] - fits["marginal"].summary([0.5], draws=100)["mean"][0]) < summary["sd"][0] / 2
+        assert (
+            abs(mode[name] - mean) < sd
+            and abs(approximation["posterior"][name].mean() - mean) < sd / 2
+        )
+    assert (
+        abs(summary["mean"][0] - fits["marginal"].summary([0.5], draws=100)["mean"][0])
+        < summary["sd"][0] / 2
+    )
 
 
 @pytest.mark.parametrize("name", ["sum to zero", "chain", "grid"])
 def test_compiled_graphs_match_interpreted_ones_after_pickling(name):
     model = pickle.loads(cloudpickle.dumps(observed_model(CASES[name])))
-    assert_allclose(np.hstack(logp_and_gradient(model, "NUMBA")(THETA)), np.hstack(logp_and_gradient(model)(THETA)))
+    assert_allclose(
+        np.hstack(logp_and_gradient(model, "NUMBA")(THETA)),
+        np.hstack(logp_and_gradient(model)(THETA)),
+    )
 
 
 @pytest.mark.parametrize("name", ["marginal", "latent"])

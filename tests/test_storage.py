@@ -63,8 +63,11 @@ def test_the_fixtures_cover_every_class():
 
 def test_a_new_process_predicts_without_the_model_and_arviz_opens_the_file(simple):
     fit, path = simple
-    code = f"import pgp, sys; print(pgp.load({str(path)!r}).summary([0.7])['mean'][0], 'pymc' in sys.modules)"
-    mean, imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    predicted = f"pgp.load({str(path)!r}).summary([0.7])['mean'][0]"
+    code = f"import pgp, sys; print({predicted}, 'pymc' in sys.modules)"
+    mean, imported = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
     assert_allclose(float(mean), fit.summary([0.7])["mean"][0])
     assert imported == "False"
     assert_allclose(az.from_netcdf(path)["posterior"]["ls"], [[0.5, 1.0]])
@@ -76,7 +79,10 @@ def test_functions_must_be_passed_again_and_be_the_same():
     path = FIXTURES / "version_1_observed.nc"
     with pytest.raises(pgp.InputError, match=r"missing: \['own.basis'\]"):
         pgp.load(path, {key: fn for key, fn in FUNCTIONS.items() if key != "own.basis"})
-    for change in ({"own.basis": [np.cos, np.sin]}, {"trend.mean": lambda x, level: level + x["z"]}):
+    for change in (
+        {"own.basis": [np.cos, np.sin]},
+        {"trend.mean": lambda x, level: level + x["z"]},
+    ):
         with pytest.raises(pgp.InputError, match="other values"):
             pgp.load(path, FUNCTIONS | change)
 
@@ -107,7 +113,12 @@ def edit(path, name, change):
         (lambda path: path.write_text("date,co2"), "not a netCDF"),
         (lambda path: trace(a=[1.0]).to_netcdf(path), "not written by pgp"),
         (lambda path: edit(path, "format_version", lambda _: 2), "Upgrade pgp"),
-        (lambda path: edit(path, "description", lambda text: text.replace("kernels.Matern32", "os.system")), "damaged"),
+        (
+            lambda path: edit(
+                path, "description", lambda text: text.replace("kernels.Matern32", "os.system")
+            ),
+            "damaged",
+        ),
     ],
 )
 def test_bad_files(simple, damage, message):

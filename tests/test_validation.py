@@ -60,13 +60,17 @@ def test_wrong_conditionals_fail(statistic):
 
 
 def test_the_sampler_does_not_use_the_conditioning_code(monkeypatch):
-    monkeypatch.setattr(Factored, "residual", property(lambda self: self.data.y))  # forgets the mean
+    monkeypatch.setattr(
+        Factored, "residual", property(lambda self: self.data.y)
+    )  # forgets the mean
     assert pgp.validate(F, X, Y, AT, 0.1, random_seed=0).verdict == "fail"
 
 
 def test_short_chains_are_inconclusive():
     report = pgp.validate(F, X, Y, AT, 0.1, draws=30, random_seed=0)
-    assert report.verdict == "inconclusive" and not report.passed and "draws=" in report._repr_html_()
+    assert (
+        report.verdict == "inconclusive" and not report.passed and "draws=" in report._repr_html_()
+    )
 
 
 def test_a_latent_fit_can_be_validated():

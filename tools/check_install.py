@@ -1,4 +1,4 @@
-"""Installs pgp from a wheel and from a git URL, outside the checkout, and runs the README's example."""
+"""Runs the README's example outside the checkout, from a wheel and from a git URL."""
 
 import re
 import subprocess
@@ -8,7 +8,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
-WHERE = "import pgp, pathlib; assert (pathlib.Path(pgp.__file__).parent / 'py.typed').exists(); assert 'site-packages' in pgp.__file__\n"
+WHERE = """
+import pathlib, pgp
+assert "site-packages" in pgp.__file__ and pathlib.Path(pgp.__file__).with_name("py.typed").exists()
+"""
 
 with tempfile.TemporaryDirectory() as folder:
 

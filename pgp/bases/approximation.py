@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Value
 from pgp.bases.base import Basis
+from pgp.core.arrays import Value
+from pgp.core.tree import tensors_in, walk
 from pgp.errors import ApproximationWarning, InputError, warn
 from pgp.inputs import Pairs, Rows
 from pgp.kernels.base import Kernel
 from pgp.kernels.from_pymc import as_kernel
-from pgp.parameters import POSITIVE, PerGroup, number
-from pgp.tree import tensors_in, walk
+from pgp.parameters.values import POSITIVE, PerGroup, number
 
 _PROBES = 200
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from pgp.arrays import Array, Value
+from pgp.core.arrays import Array, Value
+from pgp.core.limits import require_memory
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows, Table
 from pgp.kernels.base import FiniteKernel, Kernel, Product, Sum
-from pgp.limits import require_memory
-from pgp.parameters import NON_NEGATIVE, number
+from pgp.parameters.values import NON_NEGATIVE, number
 
 
 class Basis(FiniteKernel):

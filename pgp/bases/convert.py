@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import INTERPRETED
 from pgp.bases.approximation import each_lengthscale
 from pgp.bases.base import Basis, Expanded, Induced
 from pgp.bases.harmonic import Harmonic, fewest_harmonics
 from pgp.bases.hilbert import Hilbert, box_for, sizes, widenings
 from pgp.bases.hilbert_size import smallest_box
+from pgp.core.arrays import INTERPRETED
+from pgp.core.tree import rewrite, tensors_in
 from pgp.errors import InputError
 from pgp.inputs import Table
 from pgp.kernels import Kernel, Periodic, Scaled
 from pgp.kernels.base import Product, Sum
 from pgp.kernels.radial import RadialKernel
-from pgp.tree import rewrite, tensors_in
 
 PRIOR_BULK = (0.025, 0.975)
 _PRIOR_DRAWS = 2000

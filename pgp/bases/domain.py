@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import EPSILON, Array, is_tensor
+from pgp.core.arrays import EPSILON, Array, is_tensor
 from pgp.errors import DomainError, InputError
 from pgp.inputs import On, Rows, Table
 from pgp.inputs.columns import NUMBERS, from_days
-from pgp.parameters import positions, require_kind
+from pgp.parameters.values import positions, require_kind
 
 
 def read_points(points: Any, on: On, what: str) -> tuple[Array, tuple[str, ...]]:

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import BSpline
 
-from pgp.arrays import Array, Value, join, namespace, shape_of
 from pgp.bases.base import Basis
 from pgp.bases.domain import read_points, require_inside
+from pgp.core.arrays import Array, Value, join, namespace, shape_of
 from pgp.errors import InputError
-from pgp.functions import Function
 from pgp.inputs import Key, Rows
 from pgp.inputs.rows import as_keys
 from pgp.kernels.base import Kernel, as_column, uniform_scale
 from pgp.kernels.finite import Monomials, products_up_to, wave_slopes, waves
-from pgp.parameters import (
+from pgp.parameters.functions import Function
+from pgp.parameters.values import (
     NON_NEGATIVE,
     PerGroup,
     count,

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, Value, join, namespace, row_products
 from pgp.bases.approximation import Approximation, each_lengthscale, kernel_of_type
 from pgp.bases.hilbert_size import MOST_FUNCTIONS
 from pgp.compiled.bessel import log_scaled_bessel
+from pgp.core.arrays import Array, Value, join, namespace, row_products
 from pgp.errors import TooLargeError
 from pgp.inputs import Key, Rows
 from pgp.kernels.base import Kernel, as_column, product_slopes
 from pgp.kernels.finite import wave_slopes, waves
 from pgp.kernels.periodic import Periodic
-from pgp.parameters import count, per_row
+from pgp.parameters.values import count, per_row
 
 
 class Harmonic(Approximation):

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, Value, namespace, ndim, row_products, shape_of
 from pgp.bases.approximation import Approximation, each_lengthscale, kernel_of_type
 from pgp.bases.domain import read_domain, require_inside
 from pgp.bases.hilbert_size import box_error, frequencies, smallest_box
+from pgp.core.arrays import Array, Value, namespace, ndim, row_products, shape_of
 from pgp.errors import InputError, TooLargeError
 from pgp.inputs import Key, Rows
 from pgp.kernels.base import Kernel, as_column, product_slopes
 from pgp.kernels.radial import RadialKernel
-from pgp.parameters import POSITIVE, count, number
+from pgp.parameters.values import POSITIVE, count, number
 
 
 class Hilbert(Approximation):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from pgp.arrays import Array
 from pgp.bases.approximation import each_lengthscale
+from pgp.core.arrays import Array
 from pgp.errors import TooLargeError
 
 MOST_FUNCTIONS = 5000

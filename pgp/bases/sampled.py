@@ -9,17 +9,17 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import linalg
 
-from pgp.arrays import Array, Value, is_tensor, namespace
 from pgp.bases.approximation import Approximation
 from pgp.bases.domain import read_points, require_inside
 from pgp.bases.hilbert import radial
+from pgp.core.arrays import Array, Value, is_tensor, namespace
+from pgp.core.tree import walk
 from pgp.errors import InputError, NotMercerError
 from pgp.inputs import Key, On, Pairs, Rows, Table
 from pgp.inputs.rows import Recording, Replaced
 from pgp.kernels.base import Kernel, as_column, uniform_scale
 from pgp.kernels.from_pymc import as_kernel
-from pgp.parameters import PerGroup, count
-from pgp.tree import walk
+from pgp.parameters.values import PerGroup, count
 
 _NYSTROM_NUGGET = 1e-10
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import special
 
-from pgp.arrays import Array, Value, is_tensor, shape_of
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine
+from pgp.core.arrays import Array, Value, is_tensor, shape_of
 
 _ASYMPTOTIC = 1e6
 

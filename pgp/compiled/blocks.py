@@ -9,11 +9,11 @@ import math
 
 import numpy as np
 
-from pgp.arrays import Array
 from pgp.compiled import lapack
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner
+from pgp.core.arrays import Array
 
 NUGGET = 1e-9
 """The share of its variance that a latent value gains when its block is nearly singular."""

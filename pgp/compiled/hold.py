@@ -1,8 +1,8 @@
 """A copy through which no gradient passes, whether PyTensor or JAX is differentiating."""
 
-from pgp.arrays import Array
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine
+from pgp.core.arrays import Array
 
 
 def hold(matrix: Array) -> tuple[Array]:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import linalg, special
 
-from pgp.arrays import Array, ranges
 from pgp.compiled import kalman
 from pgp.compiled.blocks import FLOOR, NEEDS_NUGGET, NUGGET
 from pgp.compiled.kalman import FORGOTTEN, INTENSITY
+from pgp.core.arrays import Array, ranges
 
 _NO_TAPE = np.zeros(0)
 

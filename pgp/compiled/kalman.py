@@ -14,11 +14,11 @@ from functools import cache
 
 import numpy as np
 
-from pgp.arrays import Array
 from pgp.compiled.blocks import FLOOR, fill
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner
+from pgp.core.arrays import Array
 
 type State = tuple[int, ...]
 

@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
-from pgp.arrays import Array
 from pgp.compiled.routine import inner
+from pgp.core.arrays import Array
 
 _UPPER, _NO, _YES, _LEFT, _RIGHT = (np.uint8(ord(letter)) for letter in "UNTLR")
 

@@ -8,12 +8,12 @@ import math
 
 import numpy as np
 
-from pgp.arrays import Array
 from pgp.compiled import lapack
 from pgp.compiled.blocks import copy, fill, log_determinant
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner, inner_sum
+from pgp.core.arrays import Array
 
 _LEAST_PIVOT = 1e-6  # below this share of the diagonal, forming I + WᵀW has cost too many digits
 

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba import types
 
-from pgp.arrays import Array
+from pgp.core.arrays import Array
 
 _ON_LINUX = sys.platform == "linux"
 _WORTH_IT, _PAGE, _HUGE_PAGES = 1 << 19, 4096, 14

@@ -11,8 +11,8 @@ from pytensor.gradient import DisconnectedType, disconnected_type
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
-from pgp.arrays import Value
 from pgp.compiled.routine import DTYPES, Routine
+from pgp.core.arrays import Value
 
 
 class _Dispatched(Op):

@@ -8,12 +8,12 @@ import math
 
 import numpy as np
 
-from pgp.arrays import Array
 from pgp.compiled import lapack
 from pgp.compiled.blocks import copy, covariance_adjoint, fill, log_determinant
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner, inner_sum
+from pgp.core.arrays import Array
 
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -31,7 +31,7 @@ def _decay(s: float) -> float:
     for coefficient in _TAYLOR:
         total = total * rest + coefficient
     power = np.int64((np.float64(shifted).view(np.int64) + 1023) << 52).view(np.float64)
-    return 0.0 if s >= _NEGLIGIBLE else total * power  # type: ignore[return-value]
+    return 0.0 if s >= _NEGLIGIBLE else total * power
 
 
 @inner

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pgp.arrays import EPSILON, LOG_2PI, Array, ndim
-from pgp.binding import Bind, unchanged
 from pgp.conditioning.guards import require_mercer_on
+from pgp.core.arrays import EPSILON, LOG_2PI, Array, ndim
 from pgp.errors import InconsistentDataError, warn
-from pgp.plan import Layout, Problem, shifts
+from pgp.parameters.binding import Bind, unchanged
+from pgp.plan.problem import Layout, Problem, shifts
 from pgp.solvers.base import Describer, NotPositiveError, Solver
 from pgp.solvers.dense import WELL_POSED
 from pgp.solvers.low_rank import Loaded, WeightPosterior, accumulate, designs
@@ -84,7 +84,7 @@ class Factored:
             return np.zeros((0, values.shape[1]))
         solved = self.solver.solve(values)
         return self.weights.spread(
-            sum(features.T @ solved[part] for part, features in self.features())
+            np.sum([features.T @ solved[part] for part, features in self.features()], axis=0)
         )
 
     def solve(self, values: Array) -> Array:
@@ -140,9 +140,9 @@ class Factored:
                 assert better is not None
                 return careful, better
         needs_pivots = problem.exact.any() and layout.solver in ("blocks", "kronecker")
-        if not _sound(solver, layout) or (needs_pivots and _shaky(solver)):
-            if plain := problem.alternative("plain"):
-                layout, solver = plain, self._try(plain)
+        doubtful = not _sound(solver, layout) or (needs_pivots and _shaky(solver))
+        if doubtful and (plain := problem.alternative("plain")):
+            layout, solver = plain, self._try(plain)
         if solver is None or not _sound(solver, layout):
             raise InconsistentDataError(
                 "The covariance of the data is singular, and too large for the dense solver that "

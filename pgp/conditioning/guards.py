@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pgp.arrays import Array
 from pgp.bases.approximation import approximations_in
-from pgp.binding import Bind, unchanged
+from pgp.core.arrays import Array
+from pgp.core.tree import walk
 from pgp.errors import InputError
-from pgp.functions import Function
 from pgp.inputs import Pairs, Rows
 from pgp.kernels import Custom
+from pgp.parameters.binding import Bind, unchanged
+from pgp.parameters.functions import Function
 from pgp.solvers.roots import require_mercer
 from pgp.terms import Component, Term
-from pgp.tree import walk
 
 MOST_CHECKED = 3000
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgp.arrays import LOG_2PI, Array
 from pgp.conditioning.factored import Factored
+from pgp.core.arrays import LOG_2PI, Array
+from pgp.core.limits import require_memory
 from pgp.errors import InputError
-from pgp.limits import require_memory
 from pgp.solvers.low_rank import WeightPosterior
 from pgp.solvers.roots import solve_lower
 

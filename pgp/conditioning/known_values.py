@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, distinct_rows
 from pgp.conditioning.guards import require_mercer_on
 from pgp.conditioning.moments import Names
+from pgp.core.arrays import Array, distinct_rows
+from pgp.core.limits import require_memory
 from pgp.inputs import Pairs, Rows, Stacked
-from pgp.latent_layout import LatentLayout
-from pgp.limits import require_memory
-from pgp.sites import GRID_VALUES, WEIGHTS, Piece
+from pgp.plan.latent import LatentLayout
+from pgp.plan.sites import GRID_VALUES, WEIGHTS, Piece
 from pgp.solvers.kronecker import Kronecker
 from pgp.solvers.prior import combine, draw_prior
 from pgp.solvers.roots import Root
@@ -81,17 +81,14 @@ class KnownValues:
         if self.noise is None:
             return self._draw_directly(new, rng)
         prior = np.sum([draw_prior(term, both, 1, rng) for term in self.terms], axis=0)
-        missed = self.values - prior[: len(old)] - self._nugget_draw(rng)[:, None]
+        missed = self.values - prior[: len(old)] - self._nugget_draw(self.noise, rng)[:, None]
         return self._with_fitted(
             new, (prior[len(old) :] + self.solver.predict(self.free, new, missed))[:, 0]
         )
 
-    def _nugget_draw(self, rng: np.random.Generator) -> Array:
-        draw, term, rows = (
-            np.sqrt(self.noise) * rng.standard_normal(len(self.values)),
-            self.terms[0],
-            self.structure.rows,
-        )
+    def _nugget_draw(self, noise: Array, rng: np.random.Generator) -> Array:
+        draw = np.sqrt(noise) * rng.standard_normal(len(noise))
+        term, rows = self.terms[0], self.structure.rows
         if term.coupling != ZERO_SUM:
             return draw
         order, groups = self.structure.cells.of_row, len(rows.groups(term.by).levels)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pgp.arrays import Array
+from pgp.core.arrays import Array
 from pgp.errors import InputError
 
 

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from pgp.arrays import Array
 from pgp.conditioning.factored import Factored
 from pgp.conditioning.guards import is_custom, require_mercer_on
+from pgp.core.arrays import Array
+from pgp.core.limits import chunks, require_memory
 from pgp.errors import NotMercerError
 from pgp.inputs import Pairs, Rows, Stacked
-from pgp.limits import chunks, require_memory
 from pgp.solvers.prior import draw_prior
 from pgp.terms import Term, total_covariance, total_mean
 
@@ -107,7 +107,7 @@ class Moments(Factored):
     def _through_prior(
         self, new: Rows, names: Names, n: int, rng: np.random.Generator
     ) -> dict[str, Array]:
-        """Matheron's rule: a prior draw, moved by the posterior mean of what it misses of the data."""
+        """Matheron's rule: a prior draw, plus the posterior mean of its misfit to the data."""
         size, values = len(self.rows), {name: np.zeros((len(new), n)) for name in names}
         missed = self.residual[:, None] - np.sqrt(self.noise)[:, None] * rng.standard_normal(
             (size, n)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import Array
+from pgp.core.arrays import Array
 from pgp.inputs import Rows, Table
 from pgp.terms import Component
 

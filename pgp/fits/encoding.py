@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 
 from pgp import bases, kernels
-from pgp.arrays import Array, is_tensor
 from pgp.bases.base import Expanded, Induced
+from pgp.core.arrays import Array, is_tensor
+from pgp.core.tree import Node
 from pgp.errors import InputError
-from pgp.functions import Function
 from pgp.kernels.base import Product, Sum
-from pgp.observations import Column
-from pgp.parameters import PerGroup
-from pgp.sites import Piece
+from pgp.parameters.functions import Function
+from pgp.parameters.values import PerGroup
+from pgp.plan.observations import Column
+from pgp.plan.sites import Piece
 from pgp.terms import Component
-from pgp.tree import Node
 
 # These names, and the fields of these classes, are part of the file format.
 CLASSES: dict[str, type[Node]] = {
@@ -37,7 +37,7 @@ _TIMES: dict[str, tuple[type, Callable[[str], Any]]] = {
 
 
 def encode(value: Any, outside: Callable[[Any], Any]) -> Any:
-    """JSON for `value`. Tensors and users' functions are kept elsewhere, under what `outside` says."""
+    """JSON for `value`. Tensors and users' functions go where `outside` puts them."""
     if is_tensor(value) or isinstance(value, Function):
         return {"outside": outside(value)}
     if isinstance(value, Node) and type(value) in _NAMES:

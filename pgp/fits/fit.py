@@ -12,12 +12,12 @@ from threadpoolctl import ThreadpoolController
 
 from pgp.conditioning.known_values import LatentMoments, layout_for
 from pgp.conditioning.moments import Moments
+from pgp.core.tree import tensors_in
 from pgp.errors import InputError
 from pgp.fits.progress import tracked
 from pgp.fits.trace import Draw, Trace
-from pgp.latent_layout import LatentLayout
-from pgp.sites import LatentSite, ObservedSite, Site, registry_of
-from pgp.tree import tensors_in
+from pgp.plan.latent import LatentLayout
+from pgp.plan.sites import LatentSite, ObservedSite, Site, registry_of
 
 _WORTH_THREADS = 1e9  # operations for one draw
 
@@ -37,9 +37,9 @@ class Fit:
             name = model.name_for(name)
         if not sites or (name not in sites if name is not None else len(sites) > 1):
             raise InputError(
-                f"Name one of the variables that observe or latent made in this model: {list(sites)}."
+                f"Name one of this model's observe or latent variables: {list(sites)}."
                 if sites
-                else "This model has no variable made by observe or latent. Pass the model in which "
+                else "This model has no variable made by observe or latent. Pass the model where "
                 "they were called, and not a copy from pm.do or pm.observe."
             )
         site, trace = sites[name or next(iter(sites))], Trace(idata, model.root)

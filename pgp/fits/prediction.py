@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgp.arrays import Array, Value, ndim
 from pgp.conditioning.mixture import mixture_summary
+from pgp.core.arrays import Array, Value, ndim
+from pgp.core.limits import require_memory
 from pgp.errors import InputError
 from pgp.fits.fit import Fit
 from pgp.fits.trace import Draw
 from pgp.inputs import Rows, Table
-from pgp.limits import require_memory
-from pgp.observations import row_values, value_at
-from pgp.parameters import ANY_SIGN, NON_NEGATIVE, number
-from pgp.sites import ObservedSite
+from pgp.parameters.values import ANY_SIGN, NON_NEGATIVE, number
+from pgp.plan.observations import row_values, value_at
+from pgp.plan.sites import ObservedSite
 
 type Noise = Callable[[Draw], tuple[Value, Value]]
 """The noise sd and the offset of the new rows, in one draw."""
@@ -84,7 +84,7 @@ def draw_components(
 
 def add_noise(total: Array, noise: Noise, draws: Sequence[Draw], rng: np.random.Generator) -> Array:
     """New observations about (draws, points) values of F."""
-    observed = rng.standard_normal(total.shape)
+    observed = np.asarray(rng.standard_normal(total.shape))
     for k, draw in enumerate(draws):
         sd, offset = noise(draw)
         observed[k] = total[k] + offset + sd * observed[k]

@@ -7,12 +7,12 @@ import xarray as xr
 
 from pgp.conditional import require_rows
 from pgp.conditioning.held_out import leave_groups_out, leave_rows_out
+from pgp.core.limits import require_memory
 from pgp.errors import InputError
 from pgp.fits.fit import Fit
 from pgp.fits.prediction import add_noise, draw_components, labelled
 from pgp.inputs.rows import as_keys
-from pgp.limits import require_memory
-from pgp.sites import ObservedSite
+from pgp.plan.sites import ObservedSite
 
 
 def posterior_predictive(
@@ -43,7 +43,7 @@ def leave_one_out(
     if not isinstance(site, ObservedSite):
         if by is not None:
             raise InputError(
-                "Leaving groups out needs F integrated out. Use observe, or refit without each group."
+                "Leaving groups out needs F integrated out. Use observe, or refit each time."
             )
         return _through_pymc(fit, draws, rng, progressbar, log_likelihood=True)
     require_rows(site.problem, "Leave-one-out")
@@ -96,7 +96,7 @@ def _row_dimension(fit: Fit, site: ObservedSite) -> tuple[str, dict[str, Any]]:
     idata = fit.trace.idata
     if "observed_data" in idata.children and site.name in idata["observed_data"]:
         (dim,) = idata["observed_data"][site.name].dims
-        return str(dim), {str(dim): idata["observed_data"][dim].to_numpy()}
+        return str(dim), {str(dim): idata["observed_data"][str(dim)].to_numpy()}
     return f"{site.name}_dim_0", {f"{site.name}_dim_0": np.arange(len(fit.table))}
 
 
@@ -117,7 +117,7 @@ def _through_pymc(
     if model is None or not model.observed_RVs:
         raise InputError(
             "This needs the likelihood, which is part of the model and not of a saved latent fit. "
-            "Build the model with its observed variable, and use pgp.posterior(fit.idata, model=model)."
+            "Build the whole model, and use pgp.posterior(fit.idata, model=model)."
         )
     options = {"model": model, "progressbar": progressbar, "extend_inferencedata": True}
     pm.sample_posterior_predictive(tree, random_seed=rng, **options)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import os
 import uuid
 from collections.abc import Callable, Mapping
@@ -14,20 +15,20 @@ import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
 
-from pgp.arrays import Array, shape_of
+from pgp.core.arrays import Array, shape_of
+from pgp.core.limits import require_memory
+from pgp.core.tree import walk
 from pgp.errors import InputError
 from pgp.fits.encoding import decode, decode_column, encode, encode_column
 from pgp.fits.fit import Fit
 from pgp.fits.trace import Trace
-from pgp.functions import Function
 from pgp.inputs import Pairs, Table
-from pgp.limits import require_memory
-from pgp.observations import Observations
-from pgp.plan import Problem
-from pgp.sites import LatentSite, ObservedSite, Site
+from pgp.parameters.functions import Function
+from pgp.plan.observations import Observations
+from pgp.plan.problem import Problem
+from pgp.plan.sites import LatentSite, ObservedSite, Site
 from pgp.solvers.low_rank import Statistics
 from pgp.terms import Component
-from pgp.tree import walk
 
 FORMAT_VERSION = 1
 GROUP = "pgp"
@@ -70,7 +71,7 @@ def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Fit:
         )
     if version != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, newer than this pgp's {FORMAT_VERSION}. Upgrade pgp."
+            f"{path} has format {version}, newer than this pgp's {FORMAT_VERSION}. Upgrade pgp."
         )
     try:
         return _Reader(tree.drop_nodes(GROUP), tree[GROUP].to_dataset(), functions).fit()
@@ -130,7 +131,7 @@ class _Writer:
             trace, shape = self.fit.trace, shape_of(value)
             positions = trace.positions()
             require_memory(
-                len(positions) * np.prod(shape), "Saving this fit", "Thin the trace first."
+                len(positions) * math.prod(shape), "Saving this fit", "Thin the trace first."
             )
             draws = np.array([trace.evaluate([value], draw)[0] for draw in positions], dtype=float)
             stored = self._store(draws.reshape(trace.posterior.sizes["chain"], -1, *shape))
@@ -229,7 +230,7 @@ class _Reader:
         return self.tensors[key]
 
     def _with_variables(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Fill the function's arguments, after the first, that are named like posterior variables."""
+        """Fill the arguments, after the first, that are named like posterior variables."""
         posterior = self.idata["posterior"]
         try:
             names = [
@@ -262,7 +263,7 @@ def _functions_of(component: Component) -> dict[str, list[Function]]:
 def _fingerprints(fit: Fit) -> tuple[Any, ...]:
     """For each component with users' functions, some of its values in the first draw."""
     rows = fit.table.take(np.unique(np.linspace(0, len(fit.table) - 1, 20).astype(int)))
-    bind, prints = fit.trace.bind((0, 0)), []
+    bind, prints = fit.trace.bind((0, 0)), list[Array | None]()
     for component in fit.components:
         if not _functions_of(component):
             prints.append(None)
@@ -290,6 +291,7 @@ def _writable(data: xr.Dataset) -> xr.Dataset:
         if not isinstance(variable.dtype, np.dtype) or variable.dtype.kind == "O":
             text = np.asarray(variable.to_numpy(), dtype=object).astype(str)
             data[name] = (variable.dims, text, variable.attrs)
-    for item in (data, *data.variables.values()):
+    holders: list[Any] = [data, *data.variables.values()]
+    for item in holders:
         item.attrs = {str(key): attribute(value) for key, value in item.attrs.items()}
     return data

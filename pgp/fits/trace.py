@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pgp.arrays import Array, Value, shape_of
-from pgp.binding import Bind, Binder, Lookup, is_random
+from pgp.core.arrays import Array, Value, shape_of
 from pgp.errors import InputError
-from pgp.parameters import count
+from pgp.parameters.binding import Bind, Binder, Lookup, is_random
+from pgp.parameters.values import count
 
 type Draw = tuple[int, int]
 """Positions along chain and draw."""
@@ -111,7 +111,7 @@ class Trace:
                 values = values.sel({dim: list(labels)})  # the trace may have been sorted since
         if values.shape[2:] != shape_of(variable):
             raise InputError(
-                f"{variable.name} has shape {values.shape[2:]} in the trace and {shape_of(variable)} "
-                "in the model. Pass the model that this trace came from."
+                f"{variable.name} has shape {values.shape[2:]} in the trace and "
+                f"{shape_of(variable)} in the model. Pass the model that this trace came from."
             )
         return values.to_numpy()

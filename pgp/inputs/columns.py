@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import Array
+from pgp.core.arrays import Array
 from pgp.errors import InputError
 
 NUMBERS, DATES, ZONED_DATES, DURATIONS = "numbers", "dates", "dates with a time zone", "durations"
@@ -117,7 +117,8 @@ def _convert(column: pd.Series, what: str) -> tuple[Array, str]:
         if kind == DATES and column.dt.tz is not None:
             column, kind = column.dt.tz_convert("UTC").dt.tz_localize(None), ZONED_DATES
         times = column.to_numpy()
-        per_day = np.timedelta64(1, "D") // np.timedelta64(1, np.datetime_data(times.dtype)[0])
+        tick = np.ones((), dtype=f"m8[{np.datetime_data(times.dtype)[0]}]")
+        per_day = np.timedelta64(1, "D") // tick
         days, rest = np.divmod(times.view("int64"), per_day)
         return np.where(np.isnat(times), np.nan, days + rest / per_day), kind
     values = column.to_numpy(dtype=float, na_value=np.nan, copy=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pgp.arrays import Array, Value
+from pgp.core.arrays import Array, Value
 from pgp.inputs.rows import On, Rows
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import Array, Value, join
+from pgp.core.arrays import Array, Value, join
 from pgp.errors import InputError
 from pgp.inputs.columns import NUMBERS
 

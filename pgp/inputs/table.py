@@ -9,7 +9,7 @@ import xarray as xr
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant
 
-from pgp.arrays import Array, is_tensor
+from pgp.core.arrays import Array, is_tensor
 from pgp.errors import InputError
 from pgp.inputs.columns import as_array, as_series, read_labels, read_numbers
 from pgp.inputs.rows import Groups, Key, On, Rows

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgp.arrays import Array, Value, is_tensor, join, namespace, row_products
+from pgp.core.arrays import Array, Value, is_tensor, join, namespace, row_products
+from pgp.core.limits import require_memory
+from pgp.core.tree import Node, describe_call
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Pairs, Rows, Table
-from pgp.limits import require_memory
-from pgp.parameters import NON_NEGATIVE, PerGroup, number, per_row, times
-from pgp.tree import Node, describe_call
+from pgp.parameters.values import NON_NEGATIVE, PerGroup, number, per_row, times
 
 
 class Jet(NamedTuple):

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, Value, folded, is_tensor, join, shape_of
+from pgp.core.arrays import Array, Value, folded, is_tensor, join, shape_of
 from pgp.errors import InputError
-from pgp.functions import Function, argument
 from pgp.inputs import Pairs, Rows
 from pgp.inputs.rows import as_keys
 from pgp.kernels.base import Kernel, at_pairs
-from pgp.parameters import NON_NEGATIVE, parameter
+from pgp.parameters.functions import Function, argument
+from pgp.parameters.values import NON_NEGATIVE, parameter
 
 _MOST_ROWS = 1000
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import Array, Value, is_tensor, join, namespace, row_products, shape_of, stack
+from pgp.core.arrays import Array, Value, is_tensor, join, namespace, row_products, shape_of, stack
 from pgp.errors import InputError, NotMercerError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.columns import NUMBERS
 from pgp.inputs.rows import as_keys
 from pgp.kernels.base import FiniteKernel, as_column, at_pairs, product_slopes, uniform_scale
-from pgp.parameters import (
+from pgp.parameters.values import (
     ANY_SIGN,
     NON_NEGATIVE,
     count,

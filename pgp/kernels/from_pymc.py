@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgp import kernels
-from pgp.arrays import Value, folded, ndim
+from pgp.core.arrays import Value, folded, ndim
 from pgp.errors import InputError
 from pgp.kernels.base import Kernel
 

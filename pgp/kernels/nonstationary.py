@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, Value, is_tensor, namespace, shape_of
+from pgp.core.arrays import Array, Value, is_tensor, namespace, shape_of
 from pgp.errors import DomainError, InputError
-from pgp.functions import Function
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import Transformed, as_keys
 from pgp.kernels.base import Jet, Kernel, at_pairs
-from pgp.parameters import NON_NEGATIVE, parameter, positions, require_kind
+from pgp.parameters.functions import Function
+from pgp.parameters.values import NON_NEGATIVE, parameter, positions, require_kind
 
 
 class Brownian(Kernel):
@@ -164,7 +164,8 @@ class Warped(Wrapper):
 
     def slopes(self, rows: Rows, wrt: Key) -> Array:
         warped, inner = self._warp(rows), self.fn.slopes(rows, self.on, wrt)
-        return sum(self.kernel.slopes(warped, j) * inner[:, [j]] for j in range(inner.shape[1]))
+        chained = [self.kernel.slopes(warped, j) * inner[:, [j]] for j in range(inner.shape[1])]
+        return np.sum(chained, axis=0)
 
     def scale(self, rows: Rows) -> Value:
         return self.kernel.scale(self._warp(rows))

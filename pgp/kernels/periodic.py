@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Value, namespace
 from pgp.compiled.bessel import log_scaled_bessel
+from pgp.core.arrays import Value, namespace
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
 from pgp.kernels.base import Jet, Kernel, at_pairs
-from pgp.parameters import NON_NEGATIVE, POSITIVE, length, parameter, per_column, per_row
+from pgp.parameters.values import NON_NEGATIVE, POSITIVE, length, parameter, per_column, per_row
 
 
 class Periodic(Kernel):

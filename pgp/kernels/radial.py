@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pgp.arrays import LOG_2PI, Array, Value, is_tensor, namespace
+from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace
 from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
 from pgp.kernels.base import Jet, Kernel, at_pairs
-from pgp.parameters import NON_NEGATIVE, POSITIVE, length, number, parameter, per_column
+from pgp.parameters.values import NON_NEGATIVE, POSITIVE, length, number, parameter, per_column
 
 _FAR = 1e3  # exp(−r) is 0 by then, and capping r keeps inf × 0 out
 
@@ -23,7 +23,7 @@ class RadialKernel(Kernel):
 
     ls: Value
     timed: tuple[int, ...]
-    shown = ("ls", "sd")
+    shown: tuple[str, ...] = ("ls", "sd")
 
     def __init__(self, ls: Any, sd: Any = 1.0, *, on: Any = None) -> None:
         ls, timed = length(ls, "ls")

@@ -9,16 +9,16 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pytensor.tensor.shape import SpecifyShape
 
-from pgp.arrays import INTERPRETED, Value, is_tensor, shape_of
 from pgp.bases.approximation import approximations_in
-from pgp.binding import Bind, Binder, is_random
 from pgp.conditioning.guards import require_mercer_on, require_pointwise
+from pgp.core.arrays import INTERPRETED, Value, is_tensor, shape_of
+from pgp.core.tree import tensors_in, walk
 from pgp.errors import InputError
 from pgp.inputs import Table
 from pgp.kernels import Kernel
-from pgp.sites import Registry, registry_of
+from pgp.parameters.binding import Bind, Binder, is_random
+from pgp.plan.sites import Registry, registry_of
 from pgp.terms import Component, Term
-from pgp.tree import tensors_in, walk
 
 
 def current_model(method: str) -> tuple[Any, Registry]:
@@ -132,7 +132,7 @@ def _reject_vectors_by_group(model: Any, term: Term, levels: set[Any]) -> None:
             value: Any = getattr(kernel, field, None)
             if is_tensor(value) and isinstance(getattr(value.owner, "op", None), SpecifyShape):
                 value = value.owner.inputs[0]
-            dims = model.named_vars_to_dims.get(value.name, ()) if is_tensor(value) else ()
+            dims: Any = model.named_vars_to_dims.get(value.name, ()) if is_tensor(value) else ()
             if len(dims) == 1 and set(model.coords.get(dims[0]) or ()) == levels:
                 raise InputError(
                     f"{value.name} has a value for each group, but as a plain vector it would be "

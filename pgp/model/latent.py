@@ -9,15 +9,15 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
-from pgp.arrays import LOG_2PI, Value, shape_of, take
 from pgp.conditioning.guards import is_custom
+from pgp.core.arrays import LOG_2PI, Value, shape_of, take
+from pgp.core.limits import require_memory
 from pgp.errors import NotMercerError
 from pgp.inputs import Table
-from pgp.latent_layout import LatentLayout
-from pgp.limits import require_memory
 from pgp.model import declaration
 from pgp.model.variable import Law, Watched, guarded
-from pgp.sites import GRID_VALUES, VALUES, WEIGHTS, LatentSite, Piece, Registry
+from pgp.plan.latent import LatentLayout
+from pgp.plan.sites import GRID_VALUES, VALUES, WEIGHTS, LatentSite, Piece, Registry
 from pgp.solvers.base import Structure
 from pgp.solvers.kronecker import Kronecker
 from pgp.terms import Component, Term, total_mean

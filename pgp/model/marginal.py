@@ -7,22 +7,22 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant
 
-from pgp.arrays import LOG_2PI, Array, Value, is_tensor, join, namespace, ndim, shape_of
-from pgp.binding import Binder, cut, is_source
 from pgp.compiled import blocks, low_rank
 from pgp.compiled.ops import Callback
 from pgp.conditioning.guards import require_mercer_on
+from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, join, namespace, ndim, shape_of
+from pgp.core.limits import require_memory
+from pgp.core.tree import Node, walk
 from pgp.inputs import Pairs, Rows
 from pgp.kernels import Kernel
-from pgp.limits import require_memory
 from pgp.model.variable import Law, Watched, guarded
-from pgp.parameters import PerGroup
-from pgp.plan import Layout, Problem, shifts
+from pgp.parameters.binding import Binder, cut, is_source
+from pgp.parameters.values import PerGroup
+from pgp.plan.problem import Layout, Problem, shifts
 from pgp.solvers.low_rank import column_span
 from pgp.solvers.merged import Merging
 from pgp.solvers.prior import draw_prior
 from pgp.terms import Term
-from pgp.tree import Node, walk
 
 
 class Parameters(Node):
@@ -155,7 +155,7 @@ class Marginal(Law):
         return [part.design(placed.term) if d is None else d for d, part, placed in described]
 
     def _draw_statistics(self, parameters: Parameters, rng: Any) -> tuple[Any, Value]:
-        """The statistics of a new data set: its last entry is the length of what was rotated away."""
+        """A new data set's statistics. The last is the length of what was rotated away."""
         summary = self.problem.summary
         assert summary is not None
         width = self.layout.rank

@@ -6,14 +6,14 @@ import numpy as np
 from pytensor.compile import SharedVariable
 
 from pgp.conditioning.factored import Factored
+from pgp.core.tree import tensors_in
 from pgp.errors import warn
 from pgp.model import declaration
 from pgp.model.marginal import Marginal
-from pgp.plan import Layout, Problem, shifts
-from pgp.sites import ObservedSite
+from pgp.plan.problem import Layout, Problem, shifts
+from pgp.plan.sites import ObservedSite
 from pgp.solvers.base import Describer
 from pgp.solvers.merged import Merging
-from pgp.tree import tensors_in
 
 
 def observe(name: str, problem: Problem, y: Any, dims: Any) -> Any:

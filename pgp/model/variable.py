@@ -1,6 +1,6 @@
 """A PyMC random variable defined by a graph that draws it and a graph of its log density."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ from pymc.distributions.distribution import SymbolicRandomVariable, _support_poi
 from pymc.logprob.abstract import _logprob
 from pytensor.raise_op import CheckAndRaise
 
-from pgp.arrays import Array, Value, is_tensor
+from pgp.core.arrays import Array, Value, is_tensor
+from pgp.core.tree import rewrite, tensors_in
 from pgp.errors import InputError
-from pgp.tree import rewrite, tensors_in
 
 type Watched = Sequence[tuple[Any, Array]]
 

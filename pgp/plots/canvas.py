@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array
+from pgp.core.arrays import Array
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows, Table
 from pgp.inputs.columns import DURATIONS, NUMBERS, from_days

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import INTERPRETED, is_tensor
 from pgp.bases import Basis
-from pgp.binding import Binder, cut, is_random
+from pgp.core.arrays import INTERPRETED, is_tensor
 from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows, Table
-from pgp.observations import read_inputs
+from pgp.parameters.binding import Binder, cut, is_random
+from pgp.plan.observations import read_inputs
 from pgp.plots.canvas import inputs_of, label_axis, position, single
 from pgp.process import GP, components_of
 from pgp.solvers.prior import draw_prior

@@ -11,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pgp.arrays import Array, Value, add_at, distinct_rows, permutation
+from pgp.core.arrays import Array, Value, add_at, distinct_rows, permutation
+from pgp.core.limits import chunks
 from pgp.inputs import Rows
-from pgp.limits import chunks
 from pgp.terms import Term
 
 
@@ -121,7 +121,7 @@ class Structure:
     rows: Rows
     """The inputs at the cells."""
     reluctance = 0.0
-    """Operations that it must save to be worth compiling, which an analytic answer would wait for."""
+    """Operations that it must save to be worth compiling, which an analytic answer waits for."""
 
     def cost(self, columns: int) -> tuple[float, float]:
         """Floating-point operations for a gradient, and numbers held, with `columns` of values."""

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import lapack
 
-from pgp.arrays import Array, Value, ranges
 from pgp.compiled import blocks as routines
+from pgp.core.arrays import Array, Value, ranges
+from pgp.core.limits import chunks
 from pgp.inputs import Key, Pairs, Rows
-from pgp.limits import chunks
 from pgp.solvers.base import Cells, NotPositiveError, Solver, Structure
 from pgp.terms import INDEPENDENT, Term, total_covariance
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.linalg import lapack
 
-from pgp.arrays import Array, Value, stack
 from pgp.compiled import radial
+from pgp.core.arrays import Array, Value, stack
+from pgp.core.limits import chunks
 from pgp.errors import InconsistentDataError
 from pgp.inputs import Pairs, Rows
 from pgp.kernels.radial import ExpQuad, Matern
-from pgp.limits import chunks
 from pgp.solvers.base import Describer, Solver
 from pgp.solvers.blocks import Blocks
 from pgp.solvers.roots import Root, require_mercer, solve_lower, triangle

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from pgp.arrays import Array, Value, namespace
 from pgp.compiled import blocks as routines
 from pgp.compiled.hold import HOLD
+from pgp.core.arrays import Array, Value, namespace
+from pgp.core.limits import chunks
 from pgp.inputs import Pairs, Rows
 from pgp.kernels.base import Product
-from pgp.limits import chunks
 from pgp.solvers.base import Cells, NotPositiveError, Solver, Structure
 from pgp.solvers.roots import MERCER_TOLERANCE
 from pgp.terms import Term
@@ -231,7 +231,7 @@ class KroneckerSolver(Solver):
         return terms[0].covariance(Pairs.diagonal(new)) - explained
 
     def _crosses(self, term: Term, new: Rows) -> tuple[list[Array], list[Array]]:
-        """Each axis's covariance of its distinct new values with its eigenvectors, and their codes."""
+        """By axis: the distinct new values' covariance with the eigenvectors, and their codes."""
         axes = self.structure.axes
         theirs = new.remember(self.structure, lambda: axes_of(term, new))
         crosses = axis_covariances(

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from pgp.arrays import EPSILON, Array, Value, is_tensor, join, shape_of
+from pgp.core.arrays import EPSILON, Array, Value, is_tensor, join, shape_of
+from pgp.core.limits import chunks
 from pgp.inputs import Pairs, Rows
-from pgp.limits import chunks
 from pgp.solvers.base import Cells
 from pgp.solvers.dense import inconsistent
 from pgp.solvers.roots import Root, solve_lower, triangle
@@ -137,7 +137,7 @@ class Statistics:
 
 @dataclass(frozen=True)
 class WeightPosterior:
-    """The weights given the data, with covariance root · signs · rootᵀ, and the evidence's parts."""
+    """The weights' posterior, with covariance root · signs · rootᵀ, and the evidence's parts."""
 
     mean: Array
     root: Array

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pgp.arrays import Array, Value, is_tensor, join, namespace, take
+from pgp.core.arrays import Array, Value, is_tensor, join, namespace, take
 from pgp.errors import InconsistentDataError
 from pgp.inputs import Rows
 from pgp.solvers.base import Cells, Describer, Solver

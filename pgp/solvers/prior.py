@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pgp.arrays import Array
 from pgp.compiled.kalman import simulator_for
+from pgp.core.arrays import Array
+from pgp.core.limits import chunks, require_memory
 from pgp.inputs import Rows
-from pgp.limits import chunks, require_memory
 from pgp.solvers.blocks import Blocks
 from pgp.solvers.kronecker import Axis, at_points, axes_of, axis_covariances
 from pgp.solvers.roots import Root

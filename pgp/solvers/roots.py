@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from pgp.arrays import EPSILON, Array
+from pgp.core.arrays import EPSILON, Array
 from pgp.errors import NotMercerError
 
 MERCER_TOLERANCE = 1e-8

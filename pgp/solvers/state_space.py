@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, Value, ndim, stack
 from pgp.compiled import kalman
+from pgp.core.arrays import Array, Value, ndim, stack
 from pgp.inputs import Key, Pairs, Rows, Stacked
-from pgp.parameters import per_row
+from pgp.parameters.values import per_row
 from pgp.solvers.base import Cells, NotPositiveError, Solver, Structure
 from pgp.terms import INDEPENDENT, Term
 
@@ -83,7 +83,8 @@ class StateSpace(Structure):
         self.size = int(np.maximum(self.orders, 1).sum())
         self.reason = (
             f"a Kalman filter with {self.size} state(s) runs along {len(self.cells):,} distinct "
-            f"values of {key!r}" + (f" in {len(self.chains.heads):,} groups" if by else "")
+            f"values of {key if isinstance(key, str) else 'the input'}"
+            + (f" in {len(self.chains.heads):,} groups" if by else "")
         )
 
     def cost(self, columns: int) -> tuple[float, float]:

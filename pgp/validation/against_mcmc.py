@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from pgp.arrays import Array, take
 from pgp.conditional import require_rows
 from pgp.conditioning.moments import Moments
+from pgp.core.arrays import Array, take
+from pgp.core.tree import tensors_in
 from pgp.fits.fit import Fit
 from pgp.fits.trace import Draw
 from pgp.inputs import Rows
 from pgp.inputs.rows import Replaced
-from pgp.observations import Observations
-from pgp.plan import Problem
+from pgp.plan.observations import Observations
+from pgp.plan.problem import Problem
+from pgp.plan.sites import ObservedSite
 from pgp.process import GP
-from pgp.sites import ObservedSite
 from pgp.terms import Component
-from pgp.tree import tensors_in
 from pgp.validation.comparison import Validation, compare
 
 _DEFAULT_POINTS = 12
@@ -72,7 +72,7 @@ def validate_fit(fit: Fit, x_new: Any, rows: int, draws: int, random_seed: Any) 
         else "fitted values, with their posterior sd as noise"
     )
     note = (
-        f"Checked the {moments.layout.solver} solver at the hyperparameters of chain {draw[0]}, draw "
+        f"Checked the {moments.layout.solver} solver with the values of chain {draw[0]}, draw "
         f"{draw[1]}, on {len(problem.rows):,} of the {len(fit.table):,} {data}."
     )
     claimed = moments.mean(new, names), moments.covariance(new, names, new, names)

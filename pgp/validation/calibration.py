@@ -11,10 +11,10 @@ import pytensor
 import xarray as xr
 from scipy import stats
 
-from pgp.display import Printable, Section
+from pgp.core.display import Printable, Section
 from pgp.errors import InputError
 from pgp.fits.progress import tracked
-from pgp.parameters import count
+from pgp.parameters.values import count
 
 FALSE_ALARM_RATE = 1e-3
 _THINNING = 5

@@ -9,12 +9,12 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from pgp.arrays import Array
-from pgp.display import Printable, Section
+from pgp.core.arrays import Array
+from pgp.core.display import Printable, Section
 from pgp.errors import InputError
 from pgp.inputs import Rows
-from pgp.parameters import count
-from pgp.plan import Problem
+from pgp.parameters.values import count
+from pgp.plan.problem import Problem
 from pgp.validation.convergence import diagnose
 from pgp.validation.latent_model import sample_function
 

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -49,15 +50,17 @@ def diagnose(idata: xr.DataTree, names: list[str]) -> tuple[pd.DataFrame, int, l
     table = pd.DataFrame(
         {m: {name: float(values[name]) for name in names} for m, values in measures.items()}
     )
-    stats = idata["sample_stats"] if "sample_stats" in idata.children else {}
+    stats: Any = idata["sample_stats"] if "sample_stats" in idata.children else {}
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
     findings, ess = [], table[["ess_bulk", "ess_tail"]].min(axis=1)
     if (unmixed := ~(table["r_hat"] <= MOST_R_HAT)).any():
         findings.append(
             Finding(
                 "r_hat",
-                f"R-hat is above {MOST_R_HAT}, or unknown, for {_listed(table['r_hat'][unmixed], '.3f')}.",
-                "Run at least two longer chains; if they still disagree, tighten the priors that let components trade places.",
+                f"R-hat is above {MOST_R_HAT}, or unknown, for "
+                f"{_listed(table['r_hat'][unmixed], '.3f')}.",
+                "Run at least two longer chains; if they still disagree, tighten the priors that "
+                "let components trade places.",
             )
         )
     if (few := ~(ess >= LEAST_ESS)).any():
@@ -73,7 +76,8 @@ def diagnose(idata: xr.DataTree, names: list[str]) -> tuple[pd.DataFrame, int, l
             Finding(
                 "divergences",
                 f"{divergences} transitions diverged.",
-                "Raise target_accept, switch centered= in latent, or keep lengthscales within the data's range with pgp.priors.lengthscale.",
+                "Raise target_accept, switch centered= in latent, or keep lengthscales "
+                "within the data's range with pgp.priors.lengthscale.",
             )
         )
     return table, divergences, findings

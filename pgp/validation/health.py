@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import is_tensor
 from pgp.bases.approximation import Approximation, approximations_in, each_lengthscale
 from pgp.bases.base import Expanded, Induced
 from pgp.conditioning.moments import Moments
-from pgp.display import Printable, Section
+from pgp.core.arrays import is_tensor
+from pgp.core.display import Printable, Section
+from pgp.core.tree import rewrite, tensors_in, walk
 from pgp.fits.fit import Fit
 from pgp.fits.trace import Draw
 from pgp.kernels import Warped
 from pgp.kernels.radial import RadialKernel
-from pgp.sites import ObservedSite
+from pgp.plan.sites import ObservedSite
 from pgp.terms import Component
-from pgp.tree import rewrite, tensors_in, walk
 from pgp.validation.against_mcmc import central_draw, sample_problem
 from pgp.validation.convergence import Finding, diagnose
 
@@ -135,12 +135,16 @@ def check(fit: Fit) -> Check:
     if len(predictions):
         shift, change = predictions.loc["central draw"]
         if shift > _MOST_SHIFT or change > _MOST_SD_CHANGE:
-            problem = f"Against the exact kernels, the bases move the mean by up to {shift:.2g} posterior sds and change the sd by up to {change:.0%}."
+            problem = (
+                f"Against the exact kernels, the bases move the mean by up to {shift:.2g} "
+                f"posterior sds and change the sd by up to {change:.0%}."
+            )
             findings.append(
                 Finding(
                     "prediction",
                     problem,
-                    "These data resolve finer detail than tol keeps: lower tol in in_weight_space, or stay in kernel space.",
+                    "These data resolve finer detail than tol keeps: lower tol in "
+                    "in_weight_space, or stay in kernel space.",
                 )
             )
     findings += [
@@ -157,7 +161,7 @@ def _against_exact(fit: Fit, measured: Sequence[BasisErrors]) -> pd.DataFrame:
     names, exact = [c.name for c in fit.components], rewrite(fit.components, _without_approximation)
     for label, draw in (
         ("central draw", central_draw(fit)),
-        ("worst draw", worst.draws[worst.errors.argmax()]),
+        ("worst draw", worst.draws[int(worst.errors.argmax())]),
     ):
         problems = [
             sample_problem(fit, draw, _ROWS, components) for components in (fit.components, exact)
@@ -209,17 +213,19 @@ def _lengthscales(fit: Fit, component: Component) -> Iterator[Finding]:
         for key, scales in zip(keys, draws.T, strict=True):
             values = np.unique(fit.table.numbers(key))
             gap, extent = np.median(np.diff(values)) if len(values) > 1 else 0.0, np.ptp(values)
-            limits = {
-                f"below half the spacing of {key!r} ({gap:.3g}), where it acts as noise": scales
-                < gap / 2,
-                f"beyond twice the range of {key!r} ({extent:.3g}), where it acts as a constant": scales
-                > 2 * extent,
-            }
-            for where, outside in limits.items():
+            limits = [
+                (scales < gap / 2, f"below half the spacing of {key!r} ({gap:.3g})", "noise"),
+                (
+                    scales > 2 * extent,
+                    f"beyond twice the range of {key!r} ({extent:.3g})",
+                    "a constant",
+                ),
+            ]
+            for outside, where, effect in limits:
                 if outside.mean() > _MOST_OUTSIDE:
-                    problem = f"The data cannot identify the lengthscale {label} of {component.name!r}: {outside.mean():.0%} of its draws are {where}."
                     yield Finding(
                         "lengthscale",
-                        problem,
+                        f"The data cannot identify the lengthscale {label} of {component.name!r}: "
+                        f"{outside.mean():.0%} of draws are {where}, where it acts as {effect}.",
                         "Use pgp.priors.lengthscale, or replace the component by a simpler one.",
                     )

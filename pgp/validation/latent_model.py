@@ -10,10 +10,10 @@ import numpy as np
 import xarray as xr
 from scipy import linalg
 
-from pgp.arrays import EPSILON, Array
+from pgp.core.arrays import EPSILON, Array
+from pgp.core.limits import require_memory
 from pgp.inputs import Pairs, Rows, Stacked
-from pgp.limits import require_memory
-from pgp.plan import Problem
+from pgp.plan.problem import Problem
 from pgp.terms import Term, total_mean
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import is_tensor, ndim, shape_of
+from pgp.core.arrays import is_tensor, ndim, shape_of
+from pgp.core.tree import rewrite
 from pgp.errors import InputError, warn
 from pgp.inputs.table import is_lazy
-from pgp.observations import Observations
-from pgp.parameters import PerGroup
-from pgp.plan import Problem
+from pgp.parameters.values import PerGroup
+from pgp.plan.observations import Observations
+from pgp.plan.problem import Problem
 from pgp.solvers.low_rank import Statistics
 from pgp.solvers.roots import triangle
 from pgp.terms import Component
-from pgp.tree import rewrite
 
 _RESPONSE = "y"
 _FAN_IN = 8

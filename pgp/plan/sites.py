@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pgp.arrays import Value
+from pgp.core.arrays import Value
+from pgp.core.tree import Node
 from pgp.inputs import Table
-from pgp.plan import Problem
+from pgp.plan.problem import Problem
 from pgp.terms import Component, Term
-from pgp.tree import Node
 
 WEIGHTS, VALUES, GRID_VALUES = "weights", "values", "grid values"
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.arrays import Array, Value, folded, is_tensor, ndim, shape_of
+from pgp.core.arrays import Array, Value, folded, is_tensor, ndim, shape_of
+from pgp.core.tree import Node
 from pgp.errors import InputError, warn
 from pgp.inputs import Key, Rows, Table
 from pgp.inputs.columns import NUMBERS, as_series, read_numbers
 from pgp.inputs.table import data_value, is_lazy
-from pgp.parameters import ANY_SIGN, NON_NEGATIVE, PerGroup, number, parameter, per_row
+from pgp.parameters.values import ANY_SIGN, NON_NEGATIVE, PerGroup, number, parameter, per_row
 from pgp.terms import Component
-from pgp.tree import Node
 
 
 class Column(Node):

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pgp.arrays import is_tensor
+from pgp.core.arrays import is_tensor
 
 
 class Node:

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 
-from pgp.arrays import Value, folded, is_tensor, join, namespace, ndim, shape_of
+from pgp.core.arrays import Value, folded, is_tensor, join, namespace, ndim, shape_of
+from pgp.core.tree import Node, describe
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Rows
 from pgp.inputs.columns import NUMBERS, as_series, read_numbers
 from pgp.inputs.rows import as_keys
-from pgp.tree import Node, describe
 
 POSITIVE, NON_NEGATIVE, ANY_SIGN = "positive", "zero or positive", "finite"
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pgp.arrays import Array, Value, distinct_rows, take
+from pgp.core.arrays import Array, Value, distinct_rows, take
+from pgp.core.limits import memory_limit, require_memory
 from pgp.inputs import Groups, Rows
 from pgp.inputs.rows import Replaced
-from pgp.limits import memory_limit, require_memory
-from pgp.plan import WAYS_OUT, Placed, structures
+from pgp.plan.problem import WAYS_OUT, Placed, structures
 from pgp.solvers.base import Structure
 from pgp.solvers.kronecker import Kronecker
 from pgp.terms import ZERO_SUM, Term

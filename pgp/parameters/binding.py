@@ -14,10 +14,10 @@ from pytensor.compile import SharedVariable
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from pgp.arrays import INTERPRETED, Value, is_tensor
+from pgp.core.arrays import INTERPRETED, Value, is_tensor
+from pgp.core.tree import rewrite
 from pgp.errors import InputError
-from pgp.functions import Function
-from pgp.tree import rewrite
+from pgp.parameters.functions import Function
 
 type Lookup = Callable[[Any], Value]
 """The value of a known variable."""

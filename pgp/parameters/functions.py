@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from pgp.arrays import EPSILON, Array, Value, folded, is_tensor, namespace, stack
+from pgp.core.arrays import EPSILON, Array, Value, folded, is_tensor, namespace, stack
+from pgp.core.tree import Node
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Rows
 from pgp.inputs.rows import Replaced
-from pgp.tree import Node
 
 type Resolver = Callable[["Function", tuple[Any, ...], Callable[[], Value]], Value]
 """Gives the numbers, in one posterior draw, for what a function returns on given rows."""
@@ -90,7 +90,9 @@ class Function(Node):
         if isinstance(result, list | tuple) and any(map(is_tensor, result)):
             result = pt.stack(result)
         result = folded(result)
-        values = result.astype("float64") if is_tensor(result) else np.array(result, dtype=float)
+        values: Any = (
+            result.astype("float64") if is_tensor(result) else np.array(result, dtype=float)
+        )
         xp = namespace(values)
         if values.ndim == 0:
             values = xp.broadcast_to(values, (len(rows),))
@@ -137,7 +139,7 @@ def _reach(rows: Rows, wrt: Key) -> float:
 
 
 def _shifted(rows: Rows, wrt: Key) -> list[tuple[Rows, Rows, Array]]:
-    column, shifted = rows.numbers(wrt), []
+    column, shifted = rows.numbers(wrt), list[tuple[Rows, Rows, Array]]()
     reach = max(_reach(rows, wrt), 1e-3 * np.abs(column).max(initial=0))
     for k in range(_STEPS):
         above, below = column + reach / _SHRINK**k, column - reach / _SHRINK**k

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from pgp.display import Printable, Section
-from pgp.limits import format_bytes, memory_limit
-from pgp.plan import WAYS_OUT, Problem
+from pgp.core.display import Printable, Section
+from pgp.core.limits import format_bytes, memory_limit
+from pgp.plan.problem import WAYS_OUT, Problem
 
 _OPERATIONS_PER_SECOND = 3e10
 

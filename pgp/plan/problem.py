@@ -1,4 +1,4 @@
-"""Chooses how to split the covariance into a structured part plus low rank. Every choice is exact."""
+"""Chooses how to split the covariance, exactly, into a structured part plus low rank."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pgp.arrays import Array, Value, is_tensor, ndim
+from pgp.core.arrays import Array, Value, is_tensor, ndim
+from pgp.core.limits import CHUNK_ENTRIES, memory_limit, require_memory
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows
-from pgp.limits import CHUNK_ENTRIES, memory_limit, require_memory
-from pgp.observations import Observations
+from pgp.plan.observations import Observations
 from pgp.solvers.base import Structure
 from pgp.solvers.blocks import Blocks
 from pgp.solvers.dense import Dense
@@ -208,7 +208,9 @@ class Problem:
                 yield layout
                 narrow = layout.rank <= _NARROW or not any(term.by for term in self.terms)
                 settled = self.exact.any() or (narrow and layout.rank < len(self.rows))
-                if self.solver == "low_rank" or (self.solver == "auto" and features_only and settled):
+                if self.solver == "low_rank" or (
+                    self.solver == "auto" and features_only and settled
+                ):
                     return  # looking further would sort all the rows for nothing
         for structure, inside in structures(placed, self.rows, self.data.precisions()):
             layout = self._complete(structure, inside)

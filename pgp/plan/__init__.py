@@ -1,0 +1,1 @@
+"""Joins components to their data, and chooses how to solve them."""

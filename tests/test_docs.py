@@ -1,0 +1,63 @@
+"""The code in the README, the manual and the docstrings runs; and importing changes nothing."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import pgp
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
+        exec(compile(block, page.name, "exec"), scope)
+    plt.close("all")
+
+
+@pytest.mark.parametrize("owner", [pgp.GP, pgp.PerGroup])
+def test_docstring_examples(owner):
+    results = doctest.testmod(sys.modules[owner.__module__])
+    assert results.attempted and not results.failed
+
+
+def test_the_example_data():
+    co2 = pgp.datasets.mauna_loa()
+    assert list(co2) == ["date", "co2"] and len(co2) == 2225 and co2.notna().all(axis=None)
+
+
+def test_importing_and_conditioning_change_no_setting_and_compile_nothing():
+    code = """
+import sys, warnings
+import matplotlib, numba, numpy, pytensor, pytensor.tensor, scipy.stats, xarray
+def settings():
+    arrays, plots = (numpy.geterr(), numpy.get_printoptions()), dict.copy(matplotlib.rcParams)
+    return str(pytensor.config), arrays, plots, list(warnings.filters)
+before = settings()
+import pgp
+from pgp.compiled.routine import _compile
+pgp.GP("f", kernel=pgp.kernels.Matern52(1)).condition([0, 1, 2], [1, 2, 3], 0.1).draw([0.5], 2)
+assert settings() == before
+assert not _compile.cache_info().currsize and not {"pymc", "jax"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    lazy = pytest.importorskip("dask.array").ones(3)
+    monkeypatch.setitem(sys.modules, "dask.dataframe", None)
+    with pytest.raises(ImportError, match="'dask' extra"):
+        pgp.GP("f", basis=pgp.bases.Polynomial(1)).condition(lazy, lazy, 0.1)
