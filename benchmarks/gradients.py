@@ -145,12 +145,16 @@ GROWING = {
 }
 
 
-def working_megabytes(name, rows):
+def working_megabytes(name, sizes):
     """The memory that one gradient adds to the process, where Linux lets the peak be reset."""
-    function = GROWING[name](rows)
-    before = peak_megabytes(reset=True)
-    function()
-    return peak_megabytes() - before
+    added = []
+    for rows in sizes:
+        function = GROWING[name](rows)
+        function()  # the first call compiles
+        before = peak_megabytes(reset=True)
+        function()
+        added.append(peak_megabytes() - before)
+    return added
 
 
 def growth():
@@ -175,9 +179,7 @@ def growth():
         if name != "births":
             # Freed memory is returned at once, so that the next call's needs can be seen.
             eager = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "0"}
-            small, large = (
-                in_new_process(working_megabytes, name, n, environment=eager) for n in sizes
-            )
+            small, large = in_new_process(working_megabytes, name, sizes, environment=eager)
             yield Row(
                 f"{label}: memory", f"{large:.3g} MB", f"{small:.3g} MB", large / small, most=most
             )

@@ -12,7 +12,14 @@ from harness import Row, duration
 def _run(compiled, chains=1, draws=1000):
     start = time.perf_counter()
     idata = nutpie.sample(
-        compiled, draws=draws, tune=1000, chains=chains, cores=chains, seed=1, progress_bar=False
+        compiled,
+        draws=draws,
+        tune=1000,
+        chains=chains,
+        cores=chains,
+        seed=1,
+        progress_bar=False,
+        save_warmup=False,
     )
     return idata, time.perf_counter() - start
 

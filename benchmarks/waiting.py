@@ -127,7 +127,8 @@ def sample_births(side, path):
     names = [rv.name for rv in model.free_RVs]
     idata = pm.sample(
         500,
-        tune=300,
+        tune=200,
+        max_treedepth=8,
         chains=2,
         cores=2,
         model=model,

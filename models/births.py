@@ -1,6 +1,6 @@
 """Daily US births, 1969 to 1988: the whole workflow, from automatic bases to a saved fit.
 
-Data: Births in R's mosaicData package, from the US National Center for Health Statistics.
+Data: Births in R's mosaicData package, from the US National Vital Statistics System.
 """
 
 import arviz as az

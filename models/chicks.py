@@ -46,7 +46,7 @@ for diet in range(1, 5):
         ax=diets,
     )
     diets.lines[-1].set_label(f"diet {diet}")
-for k, (_, rows) in enumerate(chicks.query("chick in [8, 18, 24, 35]").groupby("chick")):
+for k, (_, rows) in enumerate(chicks.query("chick in [16, 18, 24, 35]").groupby("chick")):
     grid = pd.DataFrame({"time": days}).assign(**rows.iloc[0][["diet", "chick"]].astype(int))
     pgp.plots.band(fit, grid, data=False, color=f"C{k + 5}", ax=known)
     known.plot(rows["time"], rows["log_weight"], ".", color=f"C{k + 5}")

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgp import plots
 from pgp.conditioning.view import View
 from pgp.core.arrays import Array
 from pgp.core.display import Printable, Section
@@ -17,6 +16,7 @@ from pgp.fits import prediction, replication, storage
 from pgp.fits.fit import Fit
 from pgp.inputs import Rows, Table
 from pgp.plan.sites import ObservedSite
+from pgp.plots.fitted import suitable
 from pgp.terms import Selection, select
 from pgp.validation import health
 from pgp.validation.against_mcmc import validate_fit
@@ -178,7 +178,7 @@ class Posterior(Printable):
 
     def plot(self, x: Any = None, **kwargs: Any) -> Any:
         """Draw the fit with `plots.band`, `plots.groups` or `plots.surface`, whichever suits it."""
-        return plots.suitable(self)(self, x, **kwargs)
+        return suitable(self)(self, x, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace, the GP and its data to one netCDF file, for `pgp.load` or ArviZ."""

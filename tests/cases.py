@@ -51,6 +51,11 @@ def _tables():
 
 
 SCATTERED, NEW, GRID, PANEL = _tables()
+# Eight groups on the same three days, in two kinds, and one that lacks a day.
+BALANCED = pd.DataFrame(
+    [(0.8 * d, i, k % 2) for d in range(3) for k, i in enumerate("abcdefghi")][:-1],
+    columns=["day", "id", "item"],
+)
 
 
 @dataclass(frozen=True)
@@ -197,6 +202,19 @@ CASES = {
             "f": each("Matern32", a, b, "day"),
         },
         PANEL,
+        smooth_in="day",
+    ),
+    "pooled groups": Case(
+        "blocks",
+        lambda a, b: (
+            curve("Matern52", b, a, "day", "shared", by="item")
+            + curve("ExpQuad", a, b, "day", by="id")
+        ),
+        lambda a, b: {
+            "shared": each("Matern52", b, a, "day", "item"),
+            "f": each("ExpQuad", a, b, "day"),
+        },
+        BALANCED,
         smooth_in="day",
     ),
     "nested and crossed": Case(

@@ -239,3 +239,18 @@ def test_chosen_columns_keep_their_place():
         weights = rng.normal(size=f.basis(x).shape[1])
         fit = pgp.posterior(trace(f_weights=[weights]), model=model)
         assert_allclose(fit.predict(x[:3])["total"][0, 0], f.basis(x)[:3] @ weights)
+
+
+def test_indicators_give_a_new_label_the_prior_in_either_space():
+    f = GP("f", basis=bases.Indicator("id", 2))
+    within_a_sum = GP("f", kernel=f.in_kernel_space().kernel + kernels.Constant(0))
+    for process in (
+        f,
+        f.in_kernel_space(),
+        f.in_kernel_space().in_weight_space((0, 1)),
+        within_a_sum,
+    ):
+        post = process.condition({"id": ["a", "b"]}, [1.0, 2.0], 1.0)
+        assert_allclose(
+            post.cov({"id": ["a", "z", "z"]}), [[0.8, 0, 0], [0, 4, 4], [0, 4, 4]], atol=1e-12
+        )

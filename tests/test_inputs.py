@@ -290,3 +290,9 @@ def test_the_memory_limit_can_be_set(monkeypatch):
     monkeypatch.setenv("PGP_MEMORY_LIMIT", "500KB")
     with pytest.raises(pgp.TooLargeError, match="500.0 KB"):
         F.condition(x, x[:, 0], 0.1)
+
+
+def test_a_series_lends_its_name():
+    post = GP("f", kernel=kernels.Matern52(0.7, on="a")).condition(TABLE["a"], Y, 0.1)
+    assert_allclose(post.mean({"b": 9.0, "a": AT}), MEAN)
+    assert_allclose(post.mean(AT, wrt="a"), F.condition(X, Y, 0.1).mean(AT, wrt=0))

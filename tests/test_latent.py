@@ -215,3 +215,39 @@ def test_a_failed_factorisation_is_minus_infinity_for_the_sampler(how):
     assert np.isfinite(logp(point | {"width": 0.1})) and logp(point | {"width": 1.0}) == -np.inf
     with pytest.raises(ValueError, match="Mercer|semi-definite|scale"):
         draw_given(variable, width, 1.0)
+
+
+def test_a_gp_is_one_function_across_submodels():
+    f = GP("f", kernel=kernels.ExpQuad(1))
+    with pm.Model():
+        with pm.Model("first"):
+            f.latent("F", [0.0])
+        with pm.Model("second"), pytest.raises(pgp.InputError, match="independent copy"):
+            f.latent("F", [1.0])
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "density"),
+    [
+        (lambda f: pm.Poisson.dist(pt.exp(f)), lambda f: stats.poisson(np.exp(f)).logpmf),
+        (
+            lambda f: pm.NegativeBinomial.dist(mu=pt.exp(f), alpha=3),
+            lambda f: stats.nbinom(3, 3 / (3 + np.exp(f))).logpmf,
+        ),
+        (
+            lambda f: pm.Bernoulli.dist(logit_p=f),
+            lambda f: stats.bernoulli(1 / (1 + np.exp(-f))).logpmf,
+        ),
+        (lambda f: pm.StudentT.dist(4, mu=f), lambda f: stats.t(4, f).logpdf),
+    ],
+)
+def test_any_likelihood(likelihood, density):
+    x, y, white = np.arange(4.0), np.array([0, 1, 1, 0]), np.array([0.3, -1.0, 0.5, 2.0])
+    f = GP("f", kernel=kernels.Matern52(1.5), mean=0.2)
+    with pm.Model() as model:
+        model.register_rv(likelihood(f.latent("F", x)), "y", observed=y)
+    values = 0.2 + np.linalg.cholesky(f.kernel(x)) @ white
+    expected = stats.norm.logpdf(white).sum() + density(values)(y).sum()
+    assert_allclose(logp_and_gradient(model)(white)[0], expected, rtol=1e-7)
+    summary = pgp.posterior(trace(f_whitened=[white]), model=model).summary([1.5, 6.0])
+    assert_allclose(summary["mean"], f.condition(x, values).mean([1.5, 6.0]))

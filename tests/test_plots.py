@@ -13,6 +13,7 @@ from test_conformance import observed_model
 
 import pgp
 from pgp import GP, bases, kernels, plots
+from pgp.fits import progress
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +69,13 @@ def test_objects_print_as_text_and_html():
     with pm.Model():
         f = GP("<f>", kernel=kernels.Matern52(pm.HalfNormal("ls"), on="t"), by="id")
     assert "Matern52(ls=ls, sd=1, on='t'), by id" in repr(f) and "&lt;f&gt;" in f._repr_html_()
+
+
+def test_a_progress_bar_appears_only_on_long_work(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert list(progress.tracked(range(5), "Working")) == list(range(5))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(progress, "_PATIENCE", -1)
+    assert list(progress.tracked(range(5), "Working")) == list(range(5))
+    assert "Working" in capsys.readouterr().err

@@ -5,8 +5,8 @@ from typing import Any
 from pgp.core.arrays import Array, Value
 from pgp.core.limits import require_memory
 from pgp.errors import InputError
-from pgp.inputs import Key, Rows, Table
-from pgp.kernels.base import FiniteKernel, Kernel, Product, Sum
+from pgp.inputs import Key, Pairs, Rows, Table
+from pgp.kernels.base import FiniteKernel, Jet, Kernel, Product, Sum
 from pgp.parameters.values import NON_NEGATIVE, number
 
 
@@ -88,3 +88,13 @@ class Induced(_Delegate):
 
     def __repr__(self) -> str:
         return f"kernel of ({self.inner!r})"
+
+    @property
+    def finite(self) -> bool:
+        return self.inner.finite
+
+    def covariance(self, pairs: Pairs) -> Value:
+        return self.inner.covariance(pairs)
+
+    def jet(self, pairs: Pairs, wrt: Key) -> Jet:
+        return self.inner.jet(pairs, wrt)

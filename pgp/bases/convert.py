@@ -24,13 +24,13 @@ _PRIOR_DRAWS = 2000
 
 def to_basis(kernel: Kernel, domain: Any, m: Any, c: Any, tol: float) -> Basis:
     """A basis whose covariance is within `tol` times the variance of the kernel's on `domain`."""
-    converted = _convert(kernel, domain, m, c, tol)
+    converted = kernel.inner if isinstance(kernel, Induced) else _convert(kernel, domain, m, c, tol)
     return converted if isinstance(converted, Basis) else Expanded(converted)
 
 
 def _convert(kernel: Kernel, domain: Any, m: Any, c: Any, tol: float) -> Kernel:
     if kernel.finite:
-        return kernel.inner if isinstance(kernel, Induced) else kernel
+        return kernel
     if isinstance(kernel, Sum | Product):
         # Relative errors add up in a product. In a sum, none exceeds the largest.
         shares = sum(not part.finite for part in kernel.parts) if isinstance(kernel, Product) else 1

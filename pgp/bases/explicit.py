@@ -10,9 +10,9 @@ from pgp.bases.base import Basis
 from pgp.bases.domain import read_points, require_inside
 from pgp.core.arrays import Array, Value, join, namespace, shape_of
 from pgp.errors import InputError
-from pgp.inputs import Key, Rows
+from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
-from pgp.kernels.base import Kernel, as_column, uniform_scale
+from pgp.kernels.base import Jet, Kernel, as_column, at_pairs, uniform_scale
 from pgp.kernels.finite import Monomials, products_up_to, wave_slopes, waves
 from pgp.parameters.functions import Function
 from pgp.parameters.values import (
@@ -249,6 +249,17 @@ class Indicator(Basis):
 
     def __init__(self, on: Any = None, sd: Any = 1.0) -> None:
         super().__init__(on=as_keys(on), sd=parameter(sd, "sd", NON_NEGATIVE))
+
+    @property
+    def finite(self) -> bool:
+        return False  # a new label brings a new function
+
+    def covariance(self, pairs: Pairs) -> Value:
+        codes = (side.groups(side.keys(self.on)).codes for side in pairs.sides)
+        return at_pairs(self.sd, pairs) ** 2 * np.equal(*pairs.spread(*codes))
+
+    def jet(self, pairs: Pairs, wrt: Key) -> Jet:
+        return Jet(self.covariance(pairs))
 
     def features(self, rows: Rows) -> Value:
         groups = rows.groups(rows.keys(self.on))

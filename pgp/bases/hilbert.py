@@ -37,10 +37,6 @@ class Hilbert(Approximation):
         The box's half-range as a multiple of the domain's. Long lengthscales need more.
     tol : float
         The covariance error, as a share of the variance, beyond which pgp warns.
-
-    References
-    ----------
-    Solin and Särkkä (2020), Hilbert space methods for reduced-rank Gaussian process regression.
     """
 
     lo: Array

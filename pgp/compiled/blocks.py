@@ -12,7 +12,7 @@ import numpy as np
 from pgp.compiled import lapack
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
-from pgp.compiled.routine import Routine, inner
+from pgp.compiled.routine import Routine, inner, inner_sum
 from pgp.core.arrays import Array
 
 NUGGET = 1e-9
@@ -21,6 +21,7 @@ NEEDS_NUGGET = 1e-6
 """Nearly singular: the other values leave one less than this share of its variance."""
 FLOOR = 1e-150
 """Stands in for a variance of exactly zero, which has no share to take."""
+_SMALL = 16
 
 
 @inner
@@ -61,6 +62,35 @@ def covariance_adjoint(
         copy(factor[i * n :], out[i * n :], i + 1)
     lapack.invert_from_cholesky(out, n)
     lapack.add_products(-0.25, white, seed, weight, out, n, m)
+
+
+@inner_sum
+def _small_adjoint(
+    factor: Array, white: Array, seed: Array, weight: float, n: int, m: int, out: Array
+) -> None:
+    """`covariance_adjoint` in plain loops, for blocks on which LAPACK's overhead would dominate."""
+    for i in range(n - 1, -1, -1):
+        pivot, solved, pulled = 1 / factor[i * n + i], white[i * m :], seed[i * m :]
+        for c in range(m):
+            solved[c] *= pivot
+            pulled[c] *= pivot
+        for k in range(i):
+            entry, above, above_pulled = factor[i * n + k], white[k * m :], seed[k * m :]
+            for c in range(m):
+                above[c] -= entry * solved[c]
+                above_pulled[c] -= entry * pulled[c]
+        for j in range(n - 1, i - 1, -1):  # Takahashi's recursion for S⁻¹
+            entry = pivot if j == i else 0.0
+            for k in range(i + 1, n):
+                entry -= factor[k * n + i] * out[j * n + k]
+            out[j * n + i] = out[i * n + j] = entry * pivot
+    for i in range(n):
+        pulled = seed[i * m :]
+        for j in range(i + 1):
+            entry, solved = 0.0, white[j * m :]
+            for c in range(m):
+                entry += pulled[c] * solved[c]
+            out[i * n + j] = weight * out[i * n + j] - 0.5 * entry
 
 
 @inner
@@ -119,7 +149,7 @@ def whiten_blocks(
     total, largest = _extent(sizes)
     white, factors, nuggets = allocate(rows * m), allocate(total), np.empty(len(sizes))
     work = np.empty(largest * stabilise)
-    copy(values.reshape(rows * m), white, rows * m)
+    flat = values.reshape(rows * m)
     logdet, entry, square, row = 0.0, 0, 0, 0
     for p in range(len(sizes)):
         n, c, factor = sizes[p], counts[p], factors[square:]
@@ -133,6 +163,7 @@ def whiten_blocks(
             fill(white, 0.0)
             return white.reshape(rows, m), math.inf, nuggets, factors
         logdet += c * log_determinant(factor, n)
+        copy(flat[row * m :], white[row * m :], n * c * m)
         lapack.solve_triangle(factor, white[row * m :], n, c * m, 0)
         entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
     return white.reshape(rows, m), logdet, nuggets, factors
@@ -146,17 +177,25 @@ def whiten_blocks_gradient(
     """The pullback of `whiten_blocks`. A shared block's noise gradient goes to its first group."""
     rows, m = values.shape
     d_packed, d_noise, d_values = np.empty(len(packed)), np.empty(rows), allocate(rows * m)
-    solved, work = allocate(rows * m), allocate(_extent(sizes)[1])
-    copy(white.reshape(rows * m), solved, rows * m)
-    copy(white_seed.reshape(rows * m), d_values, rows * m)
+    most = 0
+    for p in range(len(sizes)):
+        most = max(most, sizes[p] * counts[p])
+    solved, work = allocate(most * m), allocate(_extent(sizes)[1])
+    flat, flat_seed = white.reshape(rows * m), white_seed.reshape(rows * m)
+    if not math.isfinite(logdet):
+        fill(d_values, 0.0)
     fill(d_packed, 0.0)
     fill(d_noise, 0.0)
     entry, square, row = 0, 0, 0
     for p in range(len(sizes) if math.isfinite(logdet) else 0):
         n, c, at = sizes[p], counts[p], row * m
-        covariance_adjoint(
-            factors[square:], solved[at:], d_values[at:], c * logdet_seed, n, c * m, work
-        )
+        copy(flat[at:], solved, n * c * m)  # block by block, so that it stays in the cache
+        copy(flat_seed[at:], d_values[at:], n * c * m)
+        factor, weight = factors[square:], c * logdet_seed
+        if n <= _SMALL:
+            _small_adjoint(factor, solved, d_values[at:], weight, n, c * m, work)
+        else:
+            covariance_adjoint(factor, solved, d_values[at:], weight, n, c * m, work)
         _pack(work, n, nuggets[p], d_packed[entry:])
         for i in range(n):
             d_noise[row + i * c] = work[i * n + i]

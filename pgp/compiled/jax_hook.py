@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from typing import Any
 
 _BACK_END = "pytensor.link.jax.dispatch"
@@ -20,6 +21,8 @@ class _AfterImport(MetaPathFinder):
         execute = spec.loader.exec_module
 
         def execute_and_register(module: Any) -> None:
+            if find_spec("jax") is None:
+                raise ImportError("The JAX back end needs pgp's 'jax' extra: install pgp[jax].")
             execute(module)
             import_module("pgp.compiled.jax_dispatch")
 

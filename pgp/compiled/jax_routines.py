@@ -14,7 +14,7 @@ from jax.scipy import linalg, special
 
 from pgp.compiled import kalman
 from pgp.compiled.blocks import FLOOR, NEEDS_NUGGET, NUGGET
-from pgp.compiled.kalman import FORGOTTEN, INTENSITY
+from pgp.compiled.cascade import FORGOTTEN, INTENSITY
 from pgp.core.arrays import Array, ranges
 
 _NO_TAPE = np.zeros(0)

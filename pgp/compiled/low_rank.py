@@ -15,6 +15,7 @@ from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner, inner_sum
 from pgp.core.arrays import Array
 
+_CACHED_ROWS = 256
 _LEAST_PIVOT = 1e-6  # below this share of the diagonal, forming I + WᵀW has cost too many digits
 
 
@@ -36,14 +37,17 @@ def _data_gradients(
 ) -> None:  # fmt: skip
     """Write ∂/∂z, and ∂/∂W from the weights' posterior mean and covariance `spread`."""
     n, k = design.shape
-    if fixed:
-        fill(d_design, 0.0)
-    else:
-        lapack.multiply(design, spread, d_design, n, k, k, 0)
     for i in range(n):
         d_z[i] = 2 * seed * residual[i]
-        for j in range(0 if fixed else k):
-            d_design[i * k + j] = 2 * seed * (d_design[i * k + j] - residual[i] * weights[j])
+    if fixed:
+        fill(d_design, 0.0)
+    for start in range(0, 0 if fixed else n, _CACHED_ROWS):
+        rows = min(_CACHED_ROWS, n - start)
+        lapack.multiply(design[start:], spread, d_design[start * k :], rows, k, k, 0)
+        for i in range(start, start + rows):
+            row, pull = d_design[i * k :], residual[i]
+            for j in range(k):
+                row[j] = 2 * seed * (row[j] - pull * weights[j])
 
 
 def independent_weights(

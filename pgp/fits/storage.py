@@ -103,6 +103,7 @@ class _Writer:
             }
             record["statistics"] = summary and (summary.triangle, summary.rows, summary.logdet)
         record |= {"named": table.named, "response": table.response, "aside": table.aside}
+        record |= {"alias": table.alias}
         record |= {"used": tuple(table.used), "fingerprints": _fingerprints(self.fit)}
         description = {name: encode(value, self._place) for name, value in record.items()}
         description["columns"] = [self._column(key, key in table.used) for key in table.raw]
@@ -208,7 +209,7 @@ class _Reader:
         }
         index = pd.RangeIndex(len(next(iter(raw.values()))))
         table = Table(raw, index, *map(self._read, ("named", "response", "aside")))
-        table.used = dict.fromkeys(self._read("used"))
+        table.used, table.alias = dict.fromkeys(self._read("used")), self._read("alias")
         return table
 
     def _fetch(self, place: dict[str, Any]) -> Any:

@@ -35,6 +35,8 @@ class Table(Rows):
         self.raw, self.index, self.named, self.response = raw, index, named, response
         self.reference = self if reference is None else reference
         self.aside = tuple(aside)
+        self.alias: str | None = None
+        """The name of the Series that is the only column, if it had one."""
         self.used: dict[Key, None] = {}
         self.watched: list[tuple[Any, Array]] = []
         """Each `pm.Data` that was read, with the value it had."""
@@ -46,6 +48,8 @@ class Table(Rows):
         raw, index, named = _split_columns(x, watched)
         table = cls(raw, index, named, response, aside)
         table.watched = watched
+        if not named and len(raw) == 1 and isinstance(getattr(x, "name", None), str):
+            table.alias = x.name
         return table
 
     def like(self, x: Any) -> "Table":
@@ -54,9 +58,10 @@ class Table(Rows):
         raw = new.raw
         if fit.named != new.named and len(new):
             wanted = list(fit.used) if fit.named else list(fit.raw)
-            single = isinstance(x, pd.Series) and x.name in fit.raw
-            if single:
-                raw = {x.name: raw[0]}
+            if new.alias is not None and new.alias in fit.raw:
+                raw = {new.alias: raw[0]}
+            elif fit.alias is not None and fit.alias in raw:
+                raw = {0: raw[fit.alias]}
             elif len(raw) == len(wanted) == 1:
                 raw = {wanted[0]: next(iter(raw.values()))}
             elif wanted and fit.named:
@@ -83,7 +88,7 @@ class Table(Rows):
         """A table of its own with only these rows: groups that lose all theirs are forgotten."""
         raw = {key: column.iloc[rows].reset_index(drop=True) for key, column in self.raw.items()}
         table = Table(raw, self.index[rows], self.named, self.response, self.aside)
-        table.watched = self.watched
+        table.watched, table.alias = self.watched, self.alias
         return table
 
     def keys(self, on: On) -> tuple[Key, ...]:
@@ -148,7 +153,7 @@ class Table(Rows):
                 )
             return left
         keys = []
-        for key in on:
+        for key in (0 if key == self.alias else key for key in on):
             by_position = key not in self.raw and isinstance(key, int)
             keys.append(names[key] if by_position and -len(names) <= key < len(names) else key)
             self.column(keys[-1])

@@ -235,9 +235,10 @@ def _shared_weights(
     model: Any, registry: Registry, component: Component, table: Table
 ) -> Value | None:
     """The weights from this component's earlier use, if there was one."""
-    if model.name_for(component.name) not in registry.components:
+    use = registry.earlier_use(model, component)
+    if use is None:
         return None
-    earlier, first, weights = registry.components[model.name_for(component.name)]
+    earlier, first, weights = use
     if earlier is not component or weights is None:
         raise declaration.second_use(component.name)
     (before,), (now,) = component.terms(first), component.terms(table)

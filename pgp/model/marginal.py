@@ -10,7 +10,7 @@ from pytensor.graph.basic import Constant
 from pgp.compiled import blocks, low_rank
 from pgp.compiled.ops import Callback
 from pgp.conditioning.guards import require_mercer_on
-from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, join, namespace, ndim, shape_of
+from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, join, namespace, ndim, shape_of, take
 from pgp.core.limits import require_memory
 from pgp.core.tree import Node, walk
 from pgp.inputs import Pairs, Rows
@@ -19,6 +19,7 @@ from pgp.model.variable import Law, Watched, guarded
 from pgp.parameters.binding import Binder, cut, is_source
 from pgp.parameters.values import PerGroup
 from pgp.plan.problem import Layout, Problem, shifts
+from pgp.solvers.blocks import Blocks
 from pgp.solvers.low_rank import column_span
 from pgp.solvers.merged import Merging
 from pgp.solvers.prior import draw_prior
@@ -88,7 +89,10 @@ class Marginal(Law):
         residual = y - parameters.row_shift - parameters.shift
         size, structure, sd = len(self.problem.rows), self.layout.structure, parameters.sd
         noise = sd**2 if ndim(sd) else namespace(sd).full((size,), sd**2)
-        values = join([*self._design(parameters), residual[:, None]], axis=1)
+        designs = self._design(parameters)
+        if (pooled := self._pooled(parameters, designs, residual, noise)) is not None:
+            return size * LOG_2PI + pooled
+        values = join([*designs, residual[:, None]], axis=1)
         if structure is None:
             white, logdet = values / noise[:, None] ** 0.5, namespace(noise).log(noise).sum()
         else:
@@ -104,9 +108,37 @@ class Marginal(Law):
                 logdet = pt.where(gaps.max() > 1e-12 * abs(residual).max(), np.inf, logdet)
         if not self.layout.parts:
             return size * LOG_2PI + logdet + (white**2).sum()
-        return (
-            size * LOG_2PI + logdet + self._weighed(white[:, :-1], white[:, -1], parameters.priors)
-        )
+        # The data's own column stays in the design, with no weight, which saves copying the rest.
+        weighed = self._weighed(white, white[:, -1], parameters.priors, spare=1)
+        return size * LOG_2PI + logdet + weighed
+
+    def _pooled(
+        self, parameters: Parameters, designs: list[Value], residual: Value, noise: Value
+    ) -> Value | None:
+        """The deviance less its constant, if many groups are alike in all but their y.
+
+        Only such groups' average says anything about the low-rank part, so the design need not
+        be whitened for each of them.
+        """
+        structure = self.layout.structure
+        if not isinstance(structure, Blocks) or structure.cells.repeated:
+            return None
+        if not designs or any(map(is_tensor, designs)):
+            return None
+        order = structure.cells.gather
+        design, residual, noise = (take(v, order) for v in (join(designs, 1), residual, noise))
+        pools, counts = structure.pool(design)
+        if 2 * len(pools) > len(design):
+            return None
+        members = np.bincount(pools.of_row)
+        means = pools.total(residual) / members
+        scatter = (residual - means[pools.of_row])[:, None]
+        within, logdet = structure.whiten(parameters.structure, noise, scatter)
+        totals = join([design[pools.first], means[:, None]], axis=1) * np.sqrt(members)[:, None]
+        (packed,) = parameters.structure
+        white = blocks.WHITEN(packed, noise[pools.first], totals, structure.sizes, counts, 0)[0]
+        between = self._weighed(white, white[:, -1], parameters.priors, spare=1)
+        return logdet + (within**2).sum() + between
 
     def _compressed(self, parameters: Parameters, y: Value) -> Value:
         problem, leftover, sd = self.problem, 0.0, parameters.sd
@@ -134,15 +166,20 @@ class Marginal(Law):
         constant = problem.size * (LOG_2PI + namespace(level).log(level**2)) + logdet
         return constant + leftover / level**2 + self._weighed(design, z / level, priors)
 
-    def _weighed(self, design: Value, z: Value, priors: Sequence[Value]) -> Value:
+    def _weighed(self, design: Value, z: Value, priors: Sequence[Value], spare: int = 0) -> Value:
         signs, fixed = [part.sign for part in self.layout.parts], not is_tensor(design)
         if min(signs) > 0 and all(prior.ndim == 1 for prior in priors):
-            return low_rank.INDEPENDENT(design, z, join(priors), fixed)[0]
+            return low_rank.INDEPENDENT(design, z, join([*priors, *[np.zeros(1)] * spare]), fixed)[
+                0
+            ]
         squares = [
             sign * (prior if prior.ndim == 2 else np.eye(part.width) * prior**2)
             for sign, prior, part in zip(signs, priors, self.layout.parts, strict=True)
         ]
-        covariance = squares[0] if len(squares) == 1 else pt.linalg.block_diag(*squares)
+        covariance, start = pt.zeros((self.layout.rank + spare,) * 2), 0
+        for square, part in zip(squares, self.layout.parts, strict=True):
+            at, start = slice(start, start + part.width), start + part.width
+            covariance = covariance[at, at].set(square)
         return low_rank.CORRELATED(design, z, covariance, fixed)[0]
 
     def _design(self, parameters: Parameters) -> list[Value]:

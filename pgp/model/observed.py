@@ -21,7 +21,7 @@ def observe(name: str, problem: Problem, y: Any, dims: Any) -> Any:
     model, registry = declaration.current_model("observe")
     declaration.require_free_names(model, [name])
     for component in problem.components:
-        if model.name_for(component.name) in registry.components:
+        if registry.earlier_use(model, component):
             raise declaration.second_use(component.name)
     table, data = problem.rows, problem.data
     problem.require_memory()

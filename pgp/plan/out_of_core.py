@@ -46,7 +46,7 @@ def reduce_lazy(
         for v in (sigma, offset)
     ):
         raise InputError("With Dask data, sigma and offset must be scalars or names of columns.")
-    if any(not c.kernel.finite or c.sum_to_zero for c in components):
+    if any(not (c.in_weight_space or c.kernel.finite) or c.sum_to_zero for c in components):
         raise InputError(
             "Dask data need a GP in weight space, without sum_to_zero. Use "
             "f.in_weight_space(domain), or .compute() the data."
@@ -91,7 +91,7 @@ def _as_frame(x: Any, y: Any) -> tuple[Any, Any, bool]:
         import dask.dataframe as dd
     except ImportError as error:
         raise ImportError("Dask data need pgp's 'dask' extra: install pgp[dask].") from error
-    if isinstance(x, dd.DataFrame) and isinstance(y, str):
+    if isinstance(x, dd.DataFrame) and isinstance(y, str) and y in x.columns:
         return x, y, True
     if not isinstance(x, da.Array) or not isinstance(y, da.Array) or x.shape[0] != y.size:
         raise InputError(

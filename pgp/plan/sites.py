@@ -56,6 +56,7 @@ class LatentSite:
 
 
 type Site = ObservedSite | LatentSite
+type Use = tuple[Component, Table, Value | None]
 
 
 @dataclass
@@ -63,7 +64,12 @@ class Registry:
     """A model's sites by name, and its components with any weights that can be shared."""
 
     sites: dict[str, Site] = field(default_factory=dict)
-    components: dict[str, tuple[Component, Table, Value | None]] = field(default_factory=dict)
+    components: dict[str, Use] = field(default_factory=dict)
+
+    def earlier_use(self, model: Any, component: Component) -> Use | None:
+        """The use of this name in `model`, or of this very component anywhere in its root."""
+        same = (use for use in self.components.values() if use[0] is component)
+        return self.components.get(model.name_for(component.name)) or next(same, None)
 
 
 def registry_of(model: Any, create: bool = True) -> Registry:

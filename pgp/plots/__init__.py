@@ -5,7 +5,6 @@ about 200 posterior draws.
 """
 
 from pgp.plots.fitted import band, components, groups, surface
-from pgp.plots.fitted import suitable as suitable
 from pgp.plots.unfitted import basis, prior
 
 __all__ = ["band", "basis", "components", "groups", "prior", "surface"]

@@ -10,9 +10,9 @@ import pandas as pd
 from pgp.conditioning.view import View
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows
-from pgp.inputs.rows import as_keys
+from pgp.inputs.rows import Recording, as_keys
 from pgp.plots.canvas import inputs_of, label_axis, name_of, panels, position, single, sweep
-from pgp.terms import Selection, select
+from pgp.terms import Selection, select, total_mean
 
 _POINTS, _MOST_POINTS, _MOST_PANELS = 600, 3000, 24
 _FIRST_ROW = np.zeros(1, dtype=int)
@@ -54,7 +54,7 @@ def band(
     numeric, labelled = inputs_of(view.components, names, view.table)
     if not numeric and labelled:
         return _effects(ax, view, names, tuple(labelled), prob, color)
-    rows = view.table.like(x) if x is not None else _along(view, numeric, labelled)
+    rows = view.table.like(x) if x is not None else _along(view, names, numeric, labelled)
     key = _moving(rows, numeric or list(view.table.keys(None)))
     rows = rows.take(np.argsort(rows.numbers(key), kind="stable")).derivative(wrt)
     whole = len(names) == len(view.components)
@@ -129,12 +129,12 @@ def groups(
     keys = table.keys(
         as_keys(by, "by") or (max(labelled, key=lambda k: len(table.groups((k,)).levels)),)
     )
+    first = _first_rows(view, keys)
+    combinations = _first_rows(view, tuple(dict.fromkeys([*keys, *labelled])))
     if x is not None:
         rows: Rows = table.like(x)
-    elif len(numeric) == 1 and len(
-        _first_rows(view, (*keys, *(k for k in labelled if k not in keys)))
-    ) == len(_first_rows(view, keys)):
-        rows = sweep(table, numeric, _first_rows(view, keys), 60)
+    elif len(numeric) == 1 and len(combinations) == len(first):
+        rows = sweep(table, numeric, first, 60)
     else:  # the total depends on more than the group and one input, so keep to the data
         rows = table
     key, owner, fitted = _moving(rows, numeric), _labels(rows, keys), _labels(table, keys)
@@ -206,23 +206,17 @@ def _view(fit: Any) -> View:
     return fit._view()
 
 
-def _along(view: View, numeric: list[Key], labelled: list[Key]) -> Rows:
+def _along(view: View, names: list[str], numeric: list[Key], labelled: list[Key]) -> Rows:
+    """A grid on the one input; or the data's own rows, if other columns matter too."""
     if len(numeric) > 1:
         raise InputError(
             f"A band follows one input, and this GP reads {numeric}. Pass x with only one varying."
         )
-    if (
-        labelled
-        or not numeric
-        or any(callable(getattr(c.mean, "function", None)) for c in view.components)
-        and len(view.table.used) > 1
-    ):
-        return view.table.take(
-            np.unique(np.linspace(0, len(view.table) - 1, _MOST_POINTS).astype(int))
-        )
-    return sweep(
-        view.table, numeric, _FIRST_ROW, int(np.clip(len(view.table), _POINTS, _MOST_POINTS))
-    )
+    table, means = view.table, Recording(view.table.take(_FIRST_ROW))
+    total_mean([component for component in view.components if component.name in names], means)
+    if labelled or not numeric or means.labelled or set(means.numeric) - set(numeric):
+        return table.take(np.unique(np.linspace(0, len(table) - 1, _MOST_POINTS).astype(int)))
+    return sweep(table, numeric, _FIRST_ROW, int(np.clip(len(table), _POINTS, _MOST_POINTS)))
 
 
 def _moving(rows: Rows, keys: list[Key]) -> Key:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pgp.compiled.kalman import simulator_for
+from pgp.compiled.cascade import simulator_for
 from pgp.core.arrays import Array
 from pgp.core.limits import chunks, require_memory
 from pgp.inputs import Rows
