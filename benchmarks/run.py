@@ -81,7 +81,7 @@ def main():
         RESULTS.write_text(json.dumps(results, indent=1))
         print("\n".join(line(Row(**row)) for row in results[suite]), flush=True)
     if arguments.publish:
-        publish([Row(**row) for suite in SUITES for row in results[suite]])
+        publish([Row(**row) for suite in SUITES for row in results.get(suite, ())])
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pgp import bases, kernels
 YEAR = 365.25
 dates = pd.date_range("1969-01-01", "1989-12-31")
 calendar = pd.DataFrame(
-    {"date": dates, "weekday": dates.strftime("%u %a"), "weekend": dates.weekday > 4}
+    {"date": dates, "weekday": dates.strftime("%u %a"), "weekend": dates.day_of_week > 4}
 )
 counts = common.dataset("mosaicData", "Births")["births"]
 births = calendar[: len(counts)].assign(log_births=np.log(counts))
@@ -24,23 +24,23 @@ births = calendar[: len(counts)].assign(log_births=np.log(counts))
 def fitted(day):
     with pm.Model():
         trend = kernels.ExpQuad(
-            pm.LogNormal("trend_ls", np.log(250), 0.35),
+            "730D",  # fixed, or it would shorten until the trend took over the season
             pgp.priors.amplitude("trend_sd", births["log_births"]),
             on="date",
         )
         season = kernels.Periodic(
             YEAR,
-            pm.LogNormal("season_ls", np.log(0.07), 0.35),
+            pm.LogNormal("season_ls", np.log(0.04), 0.2),
             pm.HalfNormal("season_sd", 0.1),
             zero_mean=True,
             on="date",
         )
         f = pgp.GP("trend", kernel=trend, mean=9.2) + pgp.GP("season", kernel=season)
-        f = f.in_weight_space(calendar, tol=0.001)
+        f = f.in_weight_space(calendar, tol=0.005)
         f += pgp.GP("day", basis=bases.Indicator(day, sd=0.1), sum_to_zero=True)
         print(f)
         f.observe("log_births", births, "log_births", sigma=pm.HalfNormal("sigma", 0.1))
-        return pgp.posterior(common.sample())
+        return pgp.posterior(common.sample(tune=400))
 
 
 fit, simpler = fitted("weekday"), fitted("weekend")
@@ -54,9 +54,7 @@ print(az.compare(held_out), end="\n\n")
 replicates = fit.posterior_predictive(draws=25, random_seed=1)
 common.save(az.plot_ppc_dist(replicates).viz["figure"].item(), "births_ppc")
 common.save(az.plot_loo_pit(held_out["each weekday"]).viz["figure"].item(), "births_loo_pit")
-print(
-    "Holidays are not in this model, and the LOO-PIT plot shows the heavy tail that they leave.\n"
-)
+print("Moving holidays are not in this model, and the LOO-PIT plot shows the misfit.\n")
 
 fit.save(common.OUTPUT / "births.nc")
 loaded = pgp.load(common.OUTPUT / "births.nc")

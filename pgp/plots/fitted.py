@@ -248,16 +248,10 @@ def _effects(
 
 
 def _points(ax: Any, where: Any, y: Any) -> None:
-    size = 4 if len(y) < 500 else 1.5
-    ax.plot(
-        where,
-        y,
-        ".",
-        color="0.2",
-        markersize=size,
-        alpha=0.8 if len(y) < 500 else 0.5,
-        rasterized=len(y) > 5000,
-    )
+    """A few points go on top of the band, and a crowd beneath it."""
+    size, alpha, layer = (5, 0.9, 4) if len(y) < 500 else (1.5, 0.5, 2)
+    style = {"markersize": size, "alpha": alpha, "zorder": layer, "rasterized": len(y) > 5000}
+    ax.plot(where, y, ".", color="0.2", **style)
 
 
 def _ribbon(ax: Any, where: Any, summary: pd.DataFrame, color: Any) -> None:
