@@ -35,8 +35,9 @@ def fitted(day):
             zero_mean=True,
             on="date",
         )
-        f = pgp.GP("trend", kernel=trend, mean=9.2) + pgp.GP("season", kernel=season)
-        f = f.in_weight_space(calendar, tol=0.005)
+        # 7,305 days pin the trend down finely, so check() asks for a tight tolerance there.
+        f = pgp.GP("trend", kernel=trend, mean=9.2).in_weight_space(calendar, tol=1e-5)
+        f += pgp.GP("season", kernel=season).in_weight_space(calendar, tol=0.005)
         f += pgp.GP("day", basis=bases.Indicator(day, sd=0.1), sum_to_zero=True)
         print(f)
         f.observe("log_births", births, "log_births", sigma=pm.HalfNormal("sigma", 0.1))

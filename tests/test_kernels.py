@@ -82,6 +82,10 @@ FORMULAS = {
         lambda s: kernels.Custom(lambda a, b: s**2 * np.exp(a @ b.T)),
         lambda a, b: 4 * np.exp(a @ b),
     ),
+    "product": (
+        lambda s: kernels.ExpQuad(1, s) * kernels.Linear(on=0),
+        lambda a, b: 4 * np.exp(-((a - b) ** 2).sum() / 2) * a[0] * b[0],
+    ),
     "chosen columns": (
         lambda s: (
             s**2

@@ -251,3 +251,19 @@ def test_any_likelihood(likelihood, density):
     assert_allclose(logp_and_gradient(model)(white)[0], expected, rtol=1e-7)
     summary = pgp.posterior(trace(f_whitened=[white]), model=model).summary([1.5, 6.0])
     assert_allclose(summary["mean"], f.condition(x, values).mean([1.5, 6.0]))
+
+
+def test_groups_that_sum_to_zero_have_the_exact_conditional():
+    table = pd.DataFrame({"t": [0.0, 1.0] * 3, "id": list("aabbcc")})
+    new = pd.DataFrame({"t": [0.4, 2.0, 0.4], "id": ["a", "c", "new"]})
+    with pm.Model():
+        GP("f", kernel=kernels.Matern32(1, on="t"), by="id", sum_to_zero=True).latent("F", table)
+        fit = pgp.posterior(trace(f_whitened=np.random.default_rng(0).normal(size=(1, 6))))
+    values, summary = fit.summary(table)["mean"].to_numpy(), fit.summary(new)
+    assert_allclose(values.reshape(3, 2).sum(axis=0), 0, atol=1e-12)
+    covariance = ref.product(ref.radial("Matern32", 1), ref.centred("id", table))
+    truth = ref.Reference(
+        {"f": covariance}, table[:4], values[:4], 0.0
+    )  # c adds nothing to a and b
+    assert_allclose(summary["mean"], truth.mean(new), atol=1e-12)
+    assert_allclose(summary["sd"] ** 2, np.diag(truth.cov(new)))

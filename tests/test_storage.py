@@ -103,7 +103,8 @@ def test_a_failed_save_leaves_the_old_file_whole(simple, monkeypatch):
 
 def edit(path, name, change):
     with h5py.File(path, "r+") as file:
-        file["pgp"].attrs[name] = change(file["pgp"].attrs[name])
+        value = file["pgp"].attrs[name]
+        file["pgp"].attrs[name] = change(value.decode() if isinstance(value, bytes) else value)
 
 
 @pytest.mark.parametrize(

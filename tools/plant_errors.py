@@ -53,7 +53,7 @@ ERRORS = [
         "conditioning/known_values.py",
         "(1 - self.terms[0]",
         "(1 + self.terms[0]",
-        "latent -k summary_and_draws",
+        "latent -k exact_conditional",
     ),
     (
         "solvers/merged.py",
