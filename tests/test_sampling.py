@@ -125,7 +125,14 @@ def test_prior_predictive_sampling(models, name):
 def test_pymc_own_nuts_in_two_processes(models):
     assert_matches_the_reference(
         pm.sample(
-            600, tune=400, chains=2, cores=2, nuts_sampler="pymc", model=models["marginal"], **QUIET
+            600,
+            tune=400,
+            chains=2,
+            cores=2,
+            nuts_sampler="pymc",
+            mp_ctx="spawn",
+            model=models["marginal"],
+            **QUIET,
         )
     )
 
