@@ -128,7 +128,7 @@ def sample_births(side, path):
     idata = pm.sample(
         500,
         tune=200,
-        max_treedepth=8,
+        nuts={"max_treedepth": 8},
         chains=2,
         cores=2,
         model=model,

@@ -12,7 +12,7 @@ from pgp.core.tree import Node, walk
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Pairs, Rows
 from pgp.inputs.rows import Recording
-from pgp.kernels import Constant, Coregion, Kernel
+from pgp.kernels import Constant, Coregion, Custom, Kernel
 from pgp.parameters.functions import Function
 from pgp.parameters.values import PerGroup, per_row
 
@@ -61,6 +61,7 @@ class Component(Node):
                 coupling=ZERO_SUM if self.sum_to_zero else INDEPENDENT,
                 is_basis=self.in_weight_space,
                 varies_by_group=any(isinstance(node, PerGroup) for node in walk(part)),
+                is_custom=not part.finite and any(isinstance(n, Custom) for n in walk(part)),
                 token=object(),
             )
             for part in ((kernel,) if self.in_weight_space else kernel.addends())
@@ -105,6 +106,8 @@ class Term(Node):
     coupling: str
     is_basis: bool
     varies_by_group: bool
+    is_custom: bool
+    """Whether the formula is the user's, and so may be no Mercer kernel."""
     token: object
 
     @property
@@ -211,7 +214,10 @@ class Term(Node):
 
     def copies(self, rows: Rows) -> int:
         """The G of `design`."""
-        return self.group_weights(rows.chunk(slice(0, 1))).shape[1] if self.by else 1
+        head = rows.chunk(slice(0, 1))
+        return rows.remember(
+            ("copies", self.by, self.coupling), lambda: self.group_weights(head).shape[1]
+        )
 
     def design_scale(self, rows: Rows) -> Value:
         """The (G K,) scales that go with `design`."""

@@ -9,7 +9,6 @@ from pgp.core.arrays import Array
 from pgp.core.tree import walk
 from pgp.errors import InputError
 from pgp.inputs import Pairs, Rows
-from pgp.kernels import Custom
 from pgp.parameters.binding import Bind, unchanged
 from pgp.parameters.functions import Function
 from pgp.solvers.roots import require_mercer
@@ -18,14 +17,9 @@ from pgp.terms import Component, Term
 MOST_CHECKED = 3000
 
 
-def is_custom(term: Term) -> bool:
-    """Whether the term's formula is the user's, and so may be no Mercer kernel."""
-    return not term.kernel.finite and any(isinstance(node, Custom) for node in walk(term.kernel))
-
-
 def require_mercer_on(terms: Sequence[Term], rows: Rows, bind: Bind = unchanged) -> None:
     """Check users' kernels on the distinct inputs: on the first and last of them, if very many."""
-    for term in filter(is_custom, terms) if len(rows) else ():
+    for term in (term for term in terms if term.is_custom and len(rows)):
 
         def points(term: Term = term) -> Rows:
             first = term.cells(rows)[0]

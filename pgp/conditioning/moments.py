@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from pgp.conditioning.factored import Factored
-from pgp.conditioning.guards import is_custom, require_mercer_on
+from pgp.conditioning.guards import require_mercer_on
 from pgp.core.arrays import Array
 from pgp.core.limits import chunks, require_memory
 from pgp.errors import NotMercerError
@@ -48,7 +48,7 @@ class Moments(Factored):
             variance[part] += spread**2 @ self.weights.signs
             for k in self._outside(names):
                 variance[part] += self.low_rank.remainder(k, Pairs.diagonal(new.chunk(part)))
-        if variance.min(initial=0) < 0 and any(map(is_custom, self.terms)):
+        if variance.min(initial=0) < 0 and any(term.is_custom for term in self.terms):
             prior = total_covariance(
                 [t for t in self.terms if t.name in names], Pairs.diagonal(new)
             )
@@ -127,8 +127,9 @@ class Moments(Factored):
         values = np.zeros((len(new), weights.shape[1]))
         if inside and len(self.rows):
             values += self.solver.predict(inside, new, self.unexplained if left is None else left)
-        for part in chunks(len(new), len(weights)) if outside else ():
-            values[part] += self.low_rank.at(outside, new, part) @ weights
+        for part in chunks(len(new), len(weights)):
+            for k in outside:
+                values[part] += self.low_rank.times(k, new, part, weights)
         return values
 
     def _spreads(self, new: Rows, names: Names) -> Iterator[tuple[slice, Array]]:

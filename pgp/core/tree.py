@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from pgp.core.arrays import is_tensor
 
@@ -26,6 +27,9 @@ class Node:
         return copy
 
 
+_HOLDERS = (Node, tuple, Variable)
+
+
 def walk(value: Any) -> Iterator[Any]:
     """Every node and field value within `value`, parents first."""
     yield value
@@ -45,7 +49,7 @@ def rewrite[T](value: T, change: Callable[[Any], Any]) -> T:
         fields = {
             name: rewrite(field, change)
             for name, field in vars(value).items()
-            if isinstance(field, Node | tuple) or is_tensor(field)
+            if isinstance(field, _HOLDERS)
         }
         return change(value.replace(**fields))
     if isinstance(value, tuple):

@@ -9,7 +9,6 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.raise_op import CheckAndRaise
 
-from pgp.conditioning.guards import is_custom
 from pgp.core.arrays import LOG_2PI, Value, shape_of, take
 from pgp.core.limits import require_memory
 from pgp.errors import NotMercerError
@@ -125,7 +124,7 @@ class _Values:
         layout.require_memory()
         self.stem, self.indexes, self.layout, self.table = stem, tuple(indexes), layout, table
         self.ingredients = layout.structure.ingredients([term.independent() for term in terms])
-        self.centered, self.may_fail = centered, any(map(is_custom, terms))
+        self.centered, self.may_fail = centered, any(term.is_custom for term in terms)
         self.names = [f"{stem}_values" if centered else f"{stem}_whitened"]
 
     def register(self, model: Any) -> tuple[Piece, Value]:

@@ -84,6 +84,13 @@ class Loaded:
             features[:, self.columns[k]] = block
         return features
 
+    def times(self, k: int, new: Rows, part: slice, weights: Array) -> Array:
+        """Term k's share of Φ w on a chunk of new rows."""
+        root, own = self.roots[k], weights[self.columns[k]]
+        if root is not None:
+            return root.whiten(self.cross(k, new.chunk(part))).T @ own
+        return self.parts[k].features(self.terms[k], new, part) @ (self.loadings[k][:, None] * own)
+
     def cross(self, k: int, new: Rows) -> Array:
         """Term k's covariance between its distinct inputs and `new`."""
         return self.terms[k].covariance(Pairs.matrix(self.parts[k].rows, new))
