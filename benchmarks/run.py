@@ -63,7 +63,7 @@ def publish(rows):
         )
     ax.set(xlabel="rows", ylabel="logp and gradient (ms)")
     ax.grid(alpha=0.3)
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.1))
     figure.savefig(ROOT / "docs" / "images" / "scaling.png", dpi=110)
 
 
