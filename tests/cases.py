@@ -217,6 +217,21 @@ CASES = {
         BALANCED,
         smooth_in="day",
     ),
+    "blocks and bases": Case(
+        "blocks",
+        lambda a, b: (
+            curve("ExpQuad", a, b, by="region")
+            + line(b)
+            + GP("item", basis=bases.Indicator(on="item", sd=a))
+        ),
+        lambda a, b: {
+            "f": each("ExpQuad", a, b, "t", "region"),
+            "line": line_truth(b),
+            "item": ref.product(ref.constant(a), ref.same("item")),
+        },
+        SCATTERED.drop(index=[1, 2]),
+        noise=by_row,
+    ),
     "nested and crossed": Case(
         "blocks",
         lambda a, b: (

@@ -32,6 +32,7 @@ def case(request, monkeypatch):
     if structure := {"state_space": StateSpace, "kronecker": Kronecker}.get(request.param.solver):
         monkeypatch.setattr(structure, "cost", lambda self, columns: (0.0, 0.0))
         monkeypatch.setattr(prior, "_SMALL_BLOCK", 0)
+        monkeypatch.setattr("pgp.compiled.kalman.SEGMENT", 5)
     return request.param
 
 

@@ -67,7 +67,7 @@ ERRORS = [
         "white + 0.5 * along",
         "conformance -k gradient",
     ),
-    ("model/marginal.py", "noise = sd**2 if", "noise = sd if", "hard_cases -k per_row"),
+    ("model/marginal.py", "take(sd, order) ** 2", "take(sd, order)", "hard_cases -k per_row"),
     ("fits/prediction.py", "+ sd**2", "+ sd", "posterior -k mixture"),
     ("compiled/blocks.py", "add_products(-0.25", "add_products(0.25", "conformance -k gradient"),
     ("compiled/cascade.py", "4.0, 16 / 3)", "4.0, 8 / 3)", "hard_cases -k base"),

@@ -53,7 +53,7 @@ class Harmonic(Approximation):
         return self._kept(product_slopes(factors))
 
     def scale(self, rows: Rows) -> Value:
-        orders = np.r_[: self.m, 1 : self.m]
+        orders = np.concatenate([np.arange(self.m), np.arange(1, self.m)])
         roots = []
         for _, _, ls in self.kernel.axes(rows):
             logs = log_scaled_bessel(per_row(ls, rows) ** -2, self.m)[..., orders]

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -70,14 +70,12 @@ class Hilbert(Approximation):
         return product_slopes([(np.sin(a), np.cos(a) * w * (key == wrt)) for key, (a, w) in axes])
 
     def scale(self, rows: Rows) -> Value:
-        reach = self.half_range * self.c
-        grids = np.meshgrid(*map(frequencies, self.m, reach), indexing="ij")
+        reach = tuple(self.half_range * self.c)
+        grids = _squared_frequencies(self.m, reach)
         scales = [as_column(ls, rows) for ls in self.kernel.lengthscales(rows)]
         if len(scales) != len(grids):
             require_inside(rows, self.kernel.on, self.kinds, "domain")
-        squared = reduce(
-            operator.add, (g.ravel() ** 2 * ls**2 for g, ls in zip(grids, scales, strict=True))
-        )
+        squared = reduce(operator.add, (g * ls**2 for g, ls in zip(grids, scales, strict=True)))
         xp = namespace(squared, getattr(self.kernel, "alpha", None))
         volume = reduce(operator.mul, (abs(ls) for ls in scales)) / math.prod(reach)
         # Halving the log, rather than taking a root, keeps the gradient finite at underflow.
@@ -133,6 +131,12 @@ def widenings(c: Any, dimensions: int) -> tuple[float, ...]:
     if len(values) not in (1, dimensions) or (values <= 1).any():
         raise InputError(f"c={c!r} must be above 1: one number, or one for each column.")
     return tuple(np.broadcast_to(values, dimensions).tolist())
+
+
+@lru_cache(maxsize=32)
+def _squared_frequencies(m: tuple[int, ...], reach: tuple[float, ...]) -> list[Array]:
+    """For each column, every function's squared frequency. Each posterior draw asks again."""
+    return [grid.ravel() ** 2 for grid in np.meshgrid(*map(frequencies, m, reach), indexing="ij")]
 
 
 def _settings(m: Sequence[int], c: Sequence[float]) -> str:

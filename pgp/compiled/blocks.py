@@ -64,11 +64,29 @@ def covariance_adjoint(
     lapack.add_products(-0.25, white, seed, weight, out, n, m)
 
 
+@inner
+def invert(factor: Array, n: int, out: Array) -> None:
+    """Write all of S⁻¹. Small blocks take Takahashi's recursion, to save LAPACK's overhead."""
+    if n > _SMALL:
+        copy(factor, out, n * n)
+        lapack.invert_from_cholesky(out, n)
+    for i in range(n - 1, -1, -1):
+        pivot = 1 / factor[i * n + i]
+        for j in range(n - 1, i - 1, -1):
+            if n <= _SMALL:
+                entry = pivot if j == i else 0.0
+                for k in range(i + 1, n):
+                    entry -= factor[k * n + i] * out[j * n + k]
+                out[j * n + i] = entry * pivot
+            out[i * n + j] = out[j * n + i]
+
+
 @inner_sum
 def _small_adjoint(
     factor: Array, white: Array, seed: Array, weight: float, n: int, m: int, out: Array
 ) -> None:
     """`covariance_adjoint` in plain loops, for blocks on which LAPACK's overhead would dominate."""
+    invert(factor, n, out)
     for i in range(n - 1, -1, -1):
         pivot, solved, pulled = 1 / factor[i * n + i], white[i * m :], seed[i * m :]
         for c in range(m):
@@ -79,11 +97,6 @@ def _small_adjoint(
             for c in range(m):
                 above[c] -= entry * solved[c]
                 above_pulled[c] -= entry * pulled[c]
-        for j in range(n - 1, i - 1, -1):  # Takahashi's recursion for S⁻¹
-            entry = pivot if j == i else 0.0
-            for k in range(i + 1, n):
-                entry -= factor[k * n + i] * out[j * n + k]
-            out[j * n + i] = out[i * n + j] = entry * pivot
     for i in range(n):
         pulled = seed[i * m :]
         for j in range(i + 1):
@@ -94,7 +107,8 @@ def _small_adjoint(
 
 
 @inner
-def _factor(packed: Array, noise: Array, c: int, nugget: float, n: int, factor: Array) -> bool:
+def factor_block(packed: Array, noise: Array, c: int, nugget: float, n: int, factor: Array) -> bool:
+    """Write the Cholesky factor of a block plus its noise, and say whether that worked."""
     at = 0
     for i in range(n):
         copy(packed[at:], factor[i * n :], i + 1)
@@ -108,7 +122,7 @@ def _stable_factor(
     packed: Array, noise: Array, c: int, n: int, factor: Array, work: Array
 ) -> float:
     """Factor a block, with the nugget only if it is needed. Returns the nugget, or NaN."""
-    fine = _factor(packed, noise, c, 0.0, n, factor)
+    fine = factor_block(packed, noise, c, 0.0, n, factor)
     if fine:
         copy(factor, work, n * n)
         lapack.invert_triangle(work, n)
@@ -119,11 +133,12 @@ def _stable_factor(
             fine = fine and precision * packed[(j + 1) * (j + 2) // 2 - 1] * NEEDS_NUGGET < 1
     if fine:
         return 0.0
-    return NUGGET if _factor(packed, noise, c, NUGGET, n, factor) else math.nan
+    return NUGGET if factor_block(packed, noise, c, NUGGET, n, factor) else math.nan
 
 
 @inner
-def _pack(adjoint: Array, n: int, nugget: float, packed: Array) -> None:
+def pack(adjoint: Array, n: int, nugget: float, packed: Array) -> None:
+    """Write the gradient by a block's packed entries, from the lower triangle of ∂/∂S."""
     at = 0
     for i in range(n):
         for j in range(i):
@@ -133,11 +148,11 @@ def _pack(adjoint: Array, n: int, nugget: float, packed: Array) -> None:
 
 
 @inner
-def _extent(sizes: Array) -> tuple[int, int]:
-    """The entries in all the blocks, and in the largest."""
+def extent(sizes: Array) -> tuple[int, int]:
+    """The entries in all the blocks, and the size of the largest."""
     total, largest = 0, 0
     for n in sizes:
-        total, largest = total + n * n, max(largest, n * n)
+        total, largest = total + n * n, max(largest, n)
     return total, largest
 
 
@@ -146,9 +161,9 @@ def whiten_blocks(
 ) -> tuple[Array, float, Array, Array]:
     """L⁻¹B and log |S|, which is inf on failure; then the nuggets and factors."""
     rows, m = values.shape
-    total, largest = _extent(sizes)
+    total, largest = extent(sizes)
     white, factors, nuggets = allocate(rows * m), allocate(total), np.empty(len(sizes))
-    work = np.empty(largest * stabilise)
+    work = np.empty(largest**2 * stabilise)
     flat = values.reshape(rows * m)
     logdet, entry, square, row = 0.0, 0, 0, 0
     for p in range(len(sizes)):
@@ -157,7 +172,7 @@ def whiten_blocks(
             nuggets[p] = _stable_factor(packed[entry:], noise[row:], c, n, factor, work)
         else:
             nuggets[p] = (
-                0.0 if _factor(packed[entry:], noise[row:], c, 0.0, n, factor) else math.nan
+                0.0 if factor_block(packed[entry:], noise[row:], c, 0.0, n, factor) else math.nan
             )
         if math.isnan(nuggets[p]):
             fill(white, 0.0)
@@ -180,7 +195,7 @@ def whiten_blocks_gradient(
     most = 0
     for p in range(len(sizes)):
         most = max(most, sizes[p] * counts[p])
-    solved, work = allocate(most * m), allocate(_extent(sizes)[1])
+    solved, work = allocate(most * m), allocate(extent(sizes)[1] ** 2)
     flat, flat_seed = white.reshape(rows * m), white_seed.reshape(rows * m)
     if not math.isfinite(logdet):
         fill(d_values, 0.0)
@@ -196,7 +211,7 @@ def whiten_blocks_gradient(
             _small_adjoint(factor, solved, d_values[at:], weight, n, c * m, work)
         else:
             covariance_adjoint(factor, solved, d_values[at:], weight, n, c * m, work)
-        _pack(work, n, nuggets[p], d_packed[entry:])
+        pack(work, n, nuggets[p], d_packed[entry:])
         for i in range(n):
             d_noise[row + i * c] = work[i * n + i]
         entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
@@ -208,9 +223,9 @@ def colour_blocks(
 ) -> tuple[Array, Array, Array]:
     """LZ; then the nuggets and factors. A block that fails has a NaN nugget and zero values."""
     rows, m = white.shape
-    total, largest = _extent(sizes)
+    total, largest = extent(sizes)
     values, factors, nuggets = allocate(rows * m), allocate(total), np.empty(len(sizes))
-    work, no_noise = np.empty(largest), np.empty(1)
+    work, no_noise = np.empty(largest**2), np.empty(1)
     no_noise[0] = 0.0
     copy(white.reshape(rows * m), values, rows * m)
     entry, square, row = 0, 0, 0
@@ -230,7 +245,11 @@ def colour_blocks_gradient(
 ) -> tuple[Array, Array]:  # fmt: skip
     """The pullback of `colour_blocks`: ∂/∂S is L⁻ᵀ M L⁻¹, where M mirrors ½ tril(∂/∂Z Zᵀ)."""
     rows, m = white.shape
-    d_packed, d_white, work = np.empty(len(packed)), allocate(rows * m), allocate(_extent(sizes)[1])
+    d_packed, d_white, work = (
+        np.empty(len(packed)),
+        allocate(rows * m),
+        allocate(extent(sizes)[1] ** 2),
+    )
     flat = white.reshape(rows * m)
     copy(seed.reshape(rows * m), d_white, rows * m)
     fill(d_packed, 0.0)
@@ -246,7 +265,7 @@ def colour_blocks_gradient(
                     work[j * n + i] = work[i * n + j]
             lapack.solve_triangle(factor, work, n, n, 1)
             lapack.divide_by_triangle(work, factor, n)
-            _pack(work, n, nuggets[p], d_packed[entry:])
+            pack(work, n, nuggets[p], d_packed[entry:])
         entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
     return d_packed, d_white.reshape(rows, m)
 

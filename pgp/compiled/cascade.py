@@ -14,7 +14,7 @@ import math
 import numpy as np
 
 from pgp.compiled.blocks import fill
-from pgp.compiled.routine import Routine, inner
+from pgp.compiled.routine import Routine, inlined
 from pgp.core.arrays import Array
 
 type State = tuple[int, ...]
@@ -28,7 +28,7 @@ _SERIES = tuple(
 )
 
 
-@inner
+@inlined
 def transition(orders: Array, rates: Array, gap: float, a: Array, state: State) -> None:
     """Write the transition matrix for a step of `gap`, which is inf at a group's first row."""
     d, at = len(state), 0
@@ -46,7 +46,7 @@ def transition(orders: Array, rates: Array, gap: float, a: Array, state: State) 
         at += max(p, 1) * (d + 1)
 
 
-@inner
+@inlined
 def _moments(x: float, decay: float, order: int) -> tuple[float, float, float, float, float]:
     """∫₀ˣ tᵏ exp(−2t) dt for k up to 2 order − 2, given decay = exp(−2x)."""
     e1 = decay * x
@@ -69,7 +69,7 @@ def _moments(x: float, decay: float, order: int) -> tuple[float, float, float, f
     return e1 * series if order == 1 else 2 * m1 + e1, m1, m2, m3, m4
 
 
-@inner
+@inlined
 def process_noise(
     orders: Array, rates: Array, time: float, gap: float, a: Array, q: Array, state: State
 ) -> None:

@@ -125,7 +125,7 @@ def whiten_radial(
     return _whitened(factor, values), 2 * jnp.log(jnp.diagonal(factor)).sum(), _NO_TAPE
 
 
-def independent_weights(design: Any, z: Any, scale: Any, fixed: Array) -> tuple[Any, ...]:
+def _independent(design: Any, z: Any, scale: Any) -> Any:
     """The deviance, through an orthogonal factorisation."""
     stacked, target = (
         jnp.vstack([design * scale, jnp.eye(len(scale))]),
@@ -133,16 +133,39 @@ def independent_weights(design: Any, z: Any, scale: Any, fixed: Array) -> tuple[
     )
     rotation, upper = jnp.linalg.qr(stacked)
     residual = target - rotation @ (target @ rotation)
-    return jnp.log(jnp.diagonal(upper) ** 2).sum() + residual @ residual, *[_NO_TAPE] * 3
+    return jnp.log(jnp.diagonal(upper) ** 2).sum() + residual @ residual
 
 
-def correlated_weights(design: Any, z: Any, covariance: Any, fixed: Array) -> tuple[Any, ...]:
-    """The deviance, through I + WᵀW C."""
-    system = jnp.eye(len(covariance)) + design.T @ design @ covariance
-    dual, (sign, logdet) = jnp.linalg.solve(system, z @ design), jnp.linalg.slogdet(system)
-    residual = z - design @ (covariance @ dual)
-    deviance = logdet + residual @ residual + dual @ covariance @ dual
-    return jnp.where(sign > 0, deviance, jnp.inf), *[_NO_TAPE] * 3
+def _correlated(design: Any, z: Any, covariance: Any) -> Any:
+    """The deviance, on K + 1 rotated rows that have the weights with large priors first.
+
+    The rotation needs no gradient, since what leaves its span changes nothing to first order.
+    """
+    values = jnp.column_stack([design, z])
+    sd = jax.lax.stop_gradient(jnp.sqrt(abs(jnp.diagonal(covariance))))
+    span, upper = jnp.linalg.qr(jax.lax.stop_gradient(values))
+    rotated = (span @ jnp.linalg.svd(upper[:, :-1] * sd)[0]).T @ values
+    rows, z = rotated[:, :-1], rotated[:, -1]
+    factor = jnp.linalg.cholesky(jnp.eye(len(rows)) + rows @ covariance @ rows.T)
+    return 2 * jnp.log(jnp.diagonal(factor)).sum() + (_whitened(factor, z) ** 2).sum()
+
+
+def weighed(design: Any, z: Any, prior: Any, gram: Any) -> tuple[Any, ...]:
+    """The deviance of whitened data."""
+    return (_independent if prior.ndim == 1 else _correlated)(design, z, prior), *[_NO_TAPE] * 3
+
+
+def pooled_blocks(
+    packed: Any, noise: Any, residual: Any, prior: Any,
+    sizes: Array, counts: Array, tiles: Any, pools: Array, columns: Array, place: Array,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The deviance. The design is whitened whole, which suits an accelerator."""
+    starts, widths = np.repeat(pools[:, 2:], sizes[pools[:, 0]], axis=0).T
+    at = np.repeat(np.arange(len(widths)), widths), columns[ranges(starts, widths)]
+    design = jnp.zeros((len(widths), len(prior))).at[at].set(tiles)[place]
+    values = jnp.column_stack([design, residual])
+    white, logdet, _ = _by_block(_whitened, packed, noise, values, sizes, counts, False)
+    return logdet + weighed(white[:, :-1], white[:, -1], prior, None)[0], *[_NO_TAPE] * 3
 
 
 def _step(order: int, rate: Any, time: Any, gap: Any, first: Any) -> tuple[Any, Any]:
@@ -170,10 +193,12 @@ def kalman_filter(
     times: Any,
     starts: Array,
     orders: Array,
-    colour: Array,
+    mode: Array,
     stabilise: Array,
+    segment: Array,
 ) -> tuple[Any, ...]:
     """L⁻¹B or LB, log |S| and the nuggets."""
+    colour = mode == kalman.COLOUR
     rates, sds, times = map(jnp.asarray, (rates, sds, times))
     group, widths = np.repeat(np.arange(len(starts) - 1), np.diff(starts)), np.maximum(orders, 1)
     first = np.diff(group, prepend=-1) > 0
@@ -211,4 +236,7 @@ def kalman_filter(
         small = ~(jax.lax.stop_gradient(run(nuggets)[1]) > kalman.NEEDS_NUGGET * level[group])
         nuggets = kalman.NUGGET * level * (nuggets.at[group].add(small) > 0)
     out, variances = run(nuggets)
-    return out, jnp.log(variances).sum(), nuggets, jnp.ones(()), _NO_TAPE, _NO_TAPE
+    logdet = jnp.log(variances).sum()
+    if mode == kalman.DEVIANCE:
+        out, logdet = out[:0], logdet + (out**2).sum()
+    return out, logdet, nuggets, jnp.ones(()), *[_NO_TAPE] * 3

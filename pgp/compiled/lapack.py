@@ -48,8 +48,9 @@ def _external(library: str, name: str) -> Any:
     return call
 
 
-_potrf, _potri, _trtri, _geqrf, _gesv = (
-    _external("lapack", name) for name in ("dpotrf", "dpotri", "dtrtri", "dgeqrf", "dgesv")
+_potrf, _potri, _trtri, _lauum, _geqrf, _geqp3, _gesv = (
+    _external("lapack", f"d{name}")
+    for name in ("potrf", "potri", "trtri", "lauum", "geqrf", "geqp3", "gesv")
 )
 _gemm, _gemv, _syrk, _syr2k, _trsm, _trmm = (
     _external("blas", name) for name in ("dgemm", "dgemv", "dsyrk", "dsyr2k", "dtrsm", "dtrmm")
@@ -72,6 +73,12 @@ def invert_from_cholesky(factor: Array, n: int) -> None:
 def invert_triangle(factor: Array, n: int) -> None:
     """Replace L by L⁻¹."""
     _trtri((_UPPER, _NO, n, factor, n))
+
+
+@inner
+def square_triangle(factor: Array, n: int) -> None:
+    """Replace L by the lower triangle of LᵀL."""
+    _lauum((_UPPER, n, factor, n))
 
 
 @inner
@@ -107,6 +114,14 @@ def add_products(
 
 
 @inner
+def add_outer(
+    weight: float, left: Array, right: Array, keep: float, out: Array, n: int, m: int
+) -> None:
+    """Write weight ABᵀ + keep C, for n × m matrices A and B."""
+    _gemm((_YES, _NO, n, n, m, weight, right, m, left, m, keep, out, n))
+
+
+@inner
 def multiply(left: Array, right: Array, out: Array, n: int, k: int, m: int, flip: int) -> None:
     """Write the n × m product AB over an inner size k, or ABᵀ with `flip`."""
     order, stride = (_YES, k) if flip else (_NO, m)
@@ -123,6 +138,12 @@ def apply(matrix: Array, vector: Array, out: Array, n: int, m: int, transpose: i
 def orthogonalise_rows(values: Array, n: int, m: int, work: Array) -> None:
     """Replace the n × m matrix B by L of B = LQ. `work` holds at least 33 n numbers."""
     _geqrf((m, n, values, m, work, work[n:], len(work) - n))
+
+
+@inner
+def orthogonalise_longest_first(values: Array, n: int, m: int, order: Array, work: Array) -> None:
+    """Like `orthogonalise_rows`, with pivoting. `order` starts at zero, and counts from 1."""
+    _geqp3((m, n, values, m, order, work, work[n:], len(work) - n))
 
 
 @inner

@@ -6,10 +6,10 @@ much as the arithmetic. NumPy asks Linux for huge pages to avoid that; Numba doe
 
 import sys
 
-import numba
 import numpy as np
 from numba import types
 
+from pgp.compiled.routine import allocating
 from pgp.core.arrays import Array
 
 _ON_LINUX = sys.platform == "linux"
@@ -17,7 +17,7 @@ _WORTH_IT, _PAGE, _HUGE_PAGES = 1 << 19, 4096, 14
 _advise = types.ExternalFunction("madvise", types.int32(types.intp, types.intp, types.int32))
 
 
-@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@allocating
 def allocate(size: int) -> Array:
     """An uninitialised vector."""
     vector = np.empty(size)

@@ -20,10 +20,24 @@ def inner[F: Callable[..., Any]](function: F) -> F:
     return numba.njit(error_model="numpy", fastmath={"contract"}, **options)(function)
 
 
+def inlined[F: Callable[..., Any]](function: F) -> F:
+    """Like `inner`, for a helper that is merged into its caller, whose values stay in registers."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(error_model="numpy", fastmath={"contract"}, forceinline=True, **options)(
+        function
+    )
+
+
 def inner_sum[F: Callable[..., Any]](function: F) -> F:
     """Like `inner`, for a helper whose sums may be taken in any order."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return numba.njit(error_model="numpy", fastmath=FAST_MATH, **options)(function)
+
+
+def allocating[F: Callable[..., Any]](function: F) -> F:
+    """Like `inner`, for a helper that makes arrays."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(error_model="numpy", fastmath={"contract"}, **options)(function)
 
 
 @dataclass(frozen=True)

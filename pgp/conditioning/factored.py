@@ -12,9 +12,10 @@ from pgp.parameters.binding import Bind, unchanged
 from pgp.plan.problem import Layout, Problem, shifts
 from pgp.solvers.base import Describer, NotPositiveError, Solver
 from pgp.solvers.dense import WELL_POSED
-from pgp.solvers.low_rank import Loaded, WeightPosterior, accumulate, designs
+from pgp.solvers.low_rank import Loaded, accumulate, designs
 from pgp.solvers.merged import Diagonal, Merged, Merging
 from pgp.solvers.roots import triangle
+from pgp.solvers.weights import WeightPosterior
 
 
 class Factored:
@@ -55,7 +56,8 @@ class Factored:
         inner = getattr(self.solver, "inner", self.solver)
         exactly_singular = all(term.kernel.finite for term in self.terms) and not self.noise.any()
         lost = inner.dropped or inner.least_pivot < 1e3 * EPSILON
-        if lost and not exactly_singular and self.layout.solver != "state_space":
+        lost = lost and not exactly_singular and self.layout.solver != "state_space"
+        if lost or self.weights.least_kept < 1e3 * EPSILON:
             warn(
                 "The covariance is singular to float64 precision, so logp has few or no correct "
                 "digits (means and variances are not affected). Use a larger sigma."

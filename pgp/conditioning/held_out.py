@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgp.conditioning.factored import Factored
-from pgp.core.arrays import LOG_2PI, Array
+from pgp.core.arrays import EPSILON, LOG_2PI, Array
 from pgp.core.limits import require_memory
 from pgp.errors import InputError
-from pgp.solvers.low_rank import WeightPosterior
-from pgp.solvers.roots import solve_lower
+from pgp.solvers.roots import solve_lower, triangle
+from pgp.solvers.weights import WeightPosterior
 
 _CANCELLED = 1e-6  # the share of S⁻¹ that P must keep for Woodbury's subtraction to be trusted
+_TOO_SMALL = "sigma is too small to leave rows out in float64. Use a larger sigma."
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,10 @@ def leave_rows_out(fit: Factored, rng: np.random.Generator) -> HeldOut:
     with np.errstate(divide="ignore", invalid="ignore"):
         miss, variance = fit.alpha / precision, 1 / precision
     for row in np.flatnonzero(precision < _CANCELLED * structured):
-        if fit.layout.structure is None:
-            features, root, (miss[row],) = _refitted(fit, np.array([row]))
-            variance[row] = fit.noise[row] + ((features @ root) ** 2).sum()
+        factor, (miss[row],) = _refitted_with_structure(fit, np.array([row]))
+        variance[row] = factor[0, 0] ** 2
     if not (variance > 0).all() or not np.isfinite(variance).all():
-        raise InputError("sigma is too small for leave-one-out in float64. Use a larger sigma.")
+        raise InputError(_TOO_SMALL)
     logp = -0.5 * (LOG_2PI + np.log(variance) + miss**2 / variance)
     return HeldOut(logp, fit.data.y - miss + np.sqrt(variance) * rng.standard_normal(len(miss)))
 
@@ -67,15 +67,14 @@ def _with_structure(fit: Factored, rows: Array, pulls: Array, white: Array) -> G
     require_memory(
         4 * len(rows) ** 2, f"Leaving out {len(rows):,} rows at once", "Use smaller groups."
     )
-    precision = (
-        fit.solver.inverse_block(rows, len(fit.rows)) - (pulls * fit.weights.signs) @ pulls.T
-    )
-    try:
-        factor = np.linalg.cholesky(precision)
-    except np.linalg.LinAlgError as error:
-        raise InputError(
-            "sigma is too small to leave groups out in float64. Use a larger one."
-        ) from error
+    structured = _factor(fit.solver.inverse_block(rows, len(fit.rows)))
+    share = solve_lower(structured, pulls)
+    kept = np.eye(len(rows)) - (share * fit.weights.signs) @ share.T
+    if pulls.size and np.linalg.eigvalsh(kept)[0] < _CANCELLED:
+        factor, miss = _refitted_with_structure(fit, rows)
+        quadratic = (solve_lower(factor, miss[:, None]) ** 2).sum()
+        return np.log(factor.diagonal() ** 2).sum(), quadratic, miss, factor @ white
+    factor = structured @ _factor(kept) if pulls.size else structured
     half = solve_lower(factor, fit.alpha[rows, None])
     miss, scatter = solve_lower(factor, np.column_stack([half, white]), transpose=True).T
     return -2 * np.log(factor.diagonal()).sum(), (half**2).sum(), miss, scatter
@@ -110,6 +109,34 @@ def _refitted(fit: Factored, rows: Array) -> tuple[Array, Array, Array]:
     return features, posterior.root, fit.residual[rows] - features @ posterior.mean
 
 
+def _refitted_with_structure(fit: Factored, rows: Array) -> tuple[Array, Array]:
+    """For rows that alone settle a weight: their covariance's Cholesky factor, and their miss.
+
+    Giving each row a free offset takes it out of the fit, and needs no new factor of S.
+    """
+    n, size = len(fit.rows), len(rows)
+    require_memory(4 * n * size, f"Leaving out {size:,} rows at once", "Use smaller groups.")
+    values = np.column_stack([np.arange(n)[:, None] == rows, fit.all_features, fit.residual])
+    own, values[rows, size:] = values[rows, size:], 0.0
+    upper = triangle(fit.solver.whiten(values))
+    posterior = WeightPosterior.given(upper[size:, size:-1], upper[size:, -1], fit.low_rank.signs)
+    given_weights = solve_lower(upper[:size, :size].T, np.eye(size))
+    own += given_weights.T @ upper[:size, size:]  # less what the other rows predict through S
+    spread, adds = own[:, :-1] @ posterior.root, posterior.signs > 0
+    factor = triangle(np.vstack([spread[:, adds].T, given_weights])).T
+    taken = solve_lower(factor, spread[:, ~adds])
+    return factor @ _factor(np.eye(size) - taken @ taken.T), own[:, -1] - own[
+        :, :-1
+    ] @ posterior.mean
+
+
+def _factor(matrix: Array) -> Array:
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError as error:
+        raise InputError(_TOO_SMALL) from error
+
+
 def _pulls(fit: Factored) -> Iterator[tuple[slice, Array]]:
     """Chunks of V, where P = S⁻¹ − V · signs · Vᵀ."""
     if fit.layout.structure:
@@ -121,6 +148,8 @@ def _pulls(fit: Factored) -> Iterator[tuple[slice, Array]]:
 
 
 def _require_densities(fit: Factored) -> None:
+    if fit.weights.least_kept < 1e3 * EPSILON:
+        raise InputError(_TOO_SMALL)
     if fit.rank < len(fit.rows):
         raise InputError(
             "Without noise, some rows are determined exactly by the others, so their leave-one-out "

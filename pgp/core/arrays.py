@@ -53,6 +53,11 @@ def shape_of(value: Value) -> tuple[int, ...]:
     return tuple(int(length) for length in shape)
 
 
+def spread(value: Value, length: int) -> Value:
+    """A scalar repeated as a vector, or a vector as it is."""
+    return value if ndim(value) else namespace(value).full((length,), value)
+
+
 def join(values: Sequence[Value], axis: int = 0) -> Value:
     """Concatenate, leaving a single value as it is."""
     return values[0] if len(values) == 1 else namespace(*values).concatenate(values, axis=axis)

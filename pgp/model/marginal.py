@@ -10,7 +10,18 @@ from pytensor.graph.basic import Constant
 from pgp.compiled import blocks, low_rank
 from pgp.compiled.ops import Callback
 from pgp.conditioning.guards import require_mercer_on
-from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, join, namespace, ndim, shape_of, take
+from pgp.core.arrays import (
+    LOG_2PI,
+    Array,
+    Value,
+    is_tensor,
+    join,
+    namespace,
+    ndim,
+    shape_of,
+    spread,
+    take,
+)
 from pgp.core.limits import require_memory
 from pgp.core.tree import Node, walk
 from pgp.inputs import Pairs, Rows
@@ -20,9 +31,10 @@ from pgp.parameters.binding import Binder, cut, is_source
 from pgp.parameters.values import PerGroup
 from pgp.plan.problem import Layout, Problem, shifts
 from pgp.solvers.blocks import Blocks
-from pgp.solvers.low_rank import column_span
 from pgp.solvers.merged import Merging
+from pgp.solvers.pools import Pools
 from pgp.solvers.prior import draw_prior
+from pgp.solvers.weights import column_span
 from pgp.terms import Term
 
 
@@ -60,10 +72,19 @@ class Marginal(Law):
             designs=tuple(None if part.fixed else part.design(term) for part, term in outside),
             sources=tuple(self.prior.sources),
         )
+        self.pools: Pools | None = None
         if problem.compresses(layout) and not problem.shifts_by_row:
             problem.statistics(layout)  # the pass over the data, and its errors, belong here
-        else:
-            self._design(self.parameters)
+            return
+        designs = self._design(self.parameters)
+        fixed = bool(designs) and not any(map(is_tensor, designs))
+        if (
+            fixed
+            and isinstance(structure, Blocks)
+            and structure.by
+            and not structure.cells.repeated
+        ):
+            self.pools = Pools(structure, join(designs, axis=1))
 
     def draw(self, parameters: Parameters, rng: Any) -> tuple[Any, Value]:
         if self.problem.summary:
@@ -88,11 +109,17 @@ class Marginal(Law):
     def _by_row(self, parameters: Parameters, y: Value) -> Value:
         residual = y - parameters.row_shift - parameters.shift
         size, structure, sd = len(self.problem.rows), self.layout.structure, parameters.sd
-        noise = sd**2 if ndim(sd) else namespace(sd).full((size,), sd**2)
-        designs = self._design(parameters)
-        if (pooled := self._pooled(parameters, designs, residual, noise)) is not None:
-            return size * LOG_2PI + pooled
-        values = join([*designs, residual[:, None]], axis=1)
+        if structure and not structure.cells.repeated and not self.layout.parts:
+            order = structure.cells.gather
+            noise, residual = take(sd, order) ** 2 if ndim(sd) else sd**2, take(residual, order)
+            return size * LOG_2PI + structure.deviance(parameters.structure, noise, residual)
+        noise = spread(sd**2, size)
+        if self.pools:
+            prior = self._joint(parameters.priors)
+            return size * LOG_2PI + self.pools.deviance(
+                parameters.structure[0], noise, residual, prior
+            )
+        values = join([*self._design(parameters), residual[:, None]], axis=1)
         if structure is None:
             white, logdet = values / noise[:, None] ** 0.5, namespace(noise).log(noise).sum()
         else:
@@ -111,34 +138,6 @@ class Marginal(Law):
         # The data's own column stays in the design, with no weight, which saves copying the rest.
         weighed = self._weighed(white, white[:, -1], parameters.priors, spare=1)
         return size * LOG_2PI + logdet + weighed
-
-    def _pooled(
-        self, parameters: Parameters, designs: list[Value], residual: Value, noise: Value
-    ) -> Value | None:
-        """The deviance less its constant, if many groups are alike in all but their y.
-
-        Only such groups' average says anything about the low-rank part, so the design need not
-        be whitened for each of them.
-        """
-        structure = self.layout.structure
-        if not isinstance(structure, Blocks) or structure.cells.repeated:
-            return None
-        if not designs or any(map(is_tensor, designs)):
-            return None
-        order = structure.cells.gather
-        design, residual, noise = (take(v, order) for v in (join(designs, 1), residual, noise))
-        pools, counts = structure.pool(design)
-        if 2 * len(pools) > len(design):
-            return None
-        members = np.bincount(pools.of_row)
-        means = pools.total(residual) / members
-        scatter = (residual - means[pools.of_row])[:, None]
-        within, logdet = structure.whiten(parameters.structure, noise, scatter)
-        totals = join([design[pools.first], means[:, None]], axis=1) * np.sqrt(members)[:, None]
-        (packed,) = parameters.structure
-        white = blocks.WHITEN(packed, noise[pools.first], totals, structure.sizes, counts, 0)[0]
-        between = self._weighed(white, white[:, -1], parameters.priors, spare=1)
-        return logdet + (within**2).sum() + between
 
     def _compressed(self, parameters: Parameters, y: Value) -> Value:
         problem, leftover, sd = self.problem, 0.0, parameters.sd
@@ -167,11 +166,15 @@ class Marginal(Law):
         return constant + leftover / level**2 + self._weighed(design, z / level, priors)
 
     def _weighed(self, design: Value, z: Value, priors: Sequence[Value], spare: int = 0) -> Value:
-        signs, fixed = [part.sign for part in self.layout.parts], not is_tensor(design)
+        prior = self._joint(priors, spare)
+        gram = np.zeros(0) if is_tensor(design) else (design.T @ design).ravel()
+        return low_rank.deviance_for(prior.ndim)(design, z, prior, gram)[0]
+
+    def _joint(self, priors: Sequence[Value], spare: int = 0) -> Value:
+        """All the weights' scales if they are independent, and else their covariance."""
+        signs = [part.sign for part in self.layout.parts]
         if min(signs) > 0 and all(prior.ndim == 1 for prior in priors):
-            return low_rank.INDEPENDENT(design, z, join([*priors, *[np.zeros(1)] * spare]), fixed)[
-                0
-            ]
+            return join([*priors, *[np.zeros(1)] * spare])
         squares = [
             sign * (prior if prior.ndim == 2 else np.eye(part.width) * prior**2)
             for sign, prior, part in zip(signs, priors, self.layout.parts, strict=True)
@@ -180,7 +183,7 @@ class Marginal(Law):
         for square, part in zip(squares, self.layout.parts, strict=True):
             at, start = slice(start, start + part.width), start + part.width
             covariance = covariance[at, at].set(square)
-        return low_rank.CORRELATED(design, z, covariance, fixed)[0]
+        return covariance
 
     def _design(self, parameters: Parameters) -> list[Value]:
         size = len(self.problem.rows) * self.layout.rank

@@ -6,7 +6,9 @@ the variables whose values are known, and a random variable left over is an erro
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytensor
@@ -15,9 +17,9 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from pgp.core.arrays import INTERPRETED, Value, is_tensor
-from pgp.core.tree import rewrite
+from pgp.core.tree import Node, walk
 from pgp.errors import InputError
-from pgp.parameters.functions import Function
+from pgp.parameters.functions import Function, Resolver
 
 type Lookup = Callable[[Any], Value]
 """The value of a known variable."""
@@ -73,6 +75,7 @@ class Binder:
         self._is_known = is_known
         self._graphs: dict[tuple[Any, ...], Callable[[Lookup], list[Value]]] = {}
         self._calls: OrderedDict[Hashable, Callable[[Lookup], list[Value]] | None] = OrderedDict()
+        self._fields: WeakKeyDictionary[Node, list[str]] = WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Binder, (self._is_known,)
@@ -86,7 +89,6 @@ class Binder:
 
     def at(self, lookup: Lookup) -> Bind:
         """A function that gives declarations, and the functions in them, these values."""
-        values: dict[Any, Value] = {}
 
         def resolve(
             function: Function, key: tuple[Any, ...], compute: Callable[[], Value]
@@ -103,15 +105,37 @@ class Binder:
                 self._calls.popitem(last=False)
             return graph(lookup)[0]
 
-        def change(item: Any) -> Any:
-            if not is_tensor(item):
-                return item.replace(resolver=resolve) if isinstance(item, Function) else item
-            if item not in values:
-                (value,) = self.evaluate([item], lookup)
-                values[item] = value if np.ndim(value) else float(value)
-            return values[item]
+        return partial(self._bind, lookup, resolve, {})
 
-        return lambda declaration: rewrite(declaration, change)
+    def _bind(self, lookup: Lookup, resolve: Resolver, bound: dict[Any, Any], item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple([self._bind(lookup, resolve, bound, part) for part in item])
+        if not isinstance(item, Node) and not is_tensor(item):
+            return item
+        if item in bound:
+            return bound[item]
+        if isinstance(item, Function):
+            value: Any = item.replace(resolver=resolve)
+        elif isinstance(item, Node):
+            fields = {
+                name: self._bind(lookup, resolve, bound, getattr(item, name))
+                for name in self._symbolic_fields(item)
+            }
+            value = item.replace(**fields) if fields else item
+        else:
+            (value,) = self.evaluate([item], lookup)
+            value = value if np.ndim(value) else float(value)
+        return bound.setdefault(item, value)
+
+    def _symbolic_fields(self, node: Node) -> list[str]:
+        """Found once, since a declaration is bound for every posterior draw."""
+        if (names := self._fields.get(node)) is None:
+            names = self._fields[node] = [
+                name
+                for name, field in vars(node).items()
+                if any(is_tensor(item) or isinstance(item, Function) for item in walk(field))
+            ]
+        return names
 
     def _compile(self, tensors: Sequence[Any]) -> Callable[[Lookup], list[Value]]:
         if all(map(self._is_known, tensors)):

@@ -144,8 +144,12 @@ class Problem:
 
     def compresses(self, layout: Layout) -> bool:
         """Whether the layout needs the data only through K × K statistics."""
-        fixed = all(part.fixed for part in layout.parts) and self.data.precisions() is not None
+        fixed = all(part.fixed for part in layout.parts) and self._precisions is not None
         return layout.structure is None and fixed
+
+    @cached_property
+    def _precisions(self) -> Array | None:
+        return self.data.precisions()
 
     @cached_property
     def _shifts(self) -> list[Value]:
@@ -212,7 +216,7 @@ class Problem:
                     self.solver == "auto" and features_only and settled
                 ):
                     return  # looking further would sort all the rows for nothing
-        for structure, inside in structures(placed, self.rows, self.data.precisions()):
+        for structure, inside in structures(placed, self.rows, self._precisions):
             layout = self._complete(structure, inside)
             if layout:
                 yield layout

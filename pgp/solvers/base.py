@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pgp.core.arrays import Array, Value, add_at, distinct_rows, permutation
+from pgp.core.arrays import Array, Value, add_at, distinct_rows, permutation, spread
 from pgp.core.limits import chunks
 from pgp.inputs import Rows
 from pgp.terms import Term
@@ -144,6 +144,11 @@ class Structure:
     ) -> tuple[Value, Value]:
         """Graphs of `Solver.whiten` and `Solver.logdet`. No noise means the latent covariance."""
         raise NotImplementedError
+
+    def deviance(self, ingredients: Sequence[Value], noise: Value, residual: Value) -> Value:
+        """The graph of log |S| + rᵀS⁻¹r. The noise may be one variance for all the cells."""
+        white, logdet = self.whiten(ingredients, spread(noise, len(self.cells)), residual[:, None])
+        return logdet + (white**2).sum()
 
     def colour(self, ingredients: Sequence[Value], white: Value) -> tuple[Value, Value]:
         """The graph of latent values from (cells,) standard normals, and of each one's nugget."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from scipy.linalg import lapack
 
 from pgp.compiled import blocks as routines
@@ -133,21 +132,6 @@ class Blocks(Structure):
         diagonal = np.flatnonzero(self.pairs.i == self.pairs.j)
         variance = ingredients[0][np.repeat(diagonal, np.repeat(self.counts, self.sizes))]
         return values[:, 0], nuggets[pattern] * variance + routines.FLOOR * (nuggets[pattern] > 0)
-
-    def pool(self, design: Array) -> tuple[Cells, Array]:
-        """Merge the groups that have the same block and the same rows of `design`.
-
-        Returns the pooled cells, laid out as these are, and each block's number of pools.
-        """
-        counts, place = self.counts.copy(), np.zeros(len(self.cells), dtype=np.intp)
-        for p in np.flatnonzero(self.counts > 1):
-            n, rows = self.sizes[p], self.offsets[p] + np.arange(self.sizes[p] * self.counts[p])
-            by_group = design[rows].reshape(n, self.counts[p], -1).transpose(1, 0, 2)
-            pools = pd.factorize(np.array([group.tobytes() for group in by_group], dtype=object))[0]
-            counts[p], place[rows] = pools.max() + 1, np.tile(pools, n)
-        position = ranges(np.zeros_like(self.sizes), self.sizes)
-        line = np.repeat(np.arange(len(position)), np.repeat(self.counts, self.sizes))
-        return Cells.of([line, place], len(place)), counts
 
     def neighbours(self, new: Rows, groupings: set[tuple[Key, ...]]) -> list["Neighbours"]:
         """The blocks that new rows are correlated with, through terms with these groupings."""

@@ -4,18 +4,17 @@
 are +1, except for the average that a sum-to-zero term gives up.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
 
-from pgp.core.arrays import EPSILON, Array, Value, is_tensor, join, shape_of
+from pgp.core.arrays import Array, Value, is_tensor, join, shape_of
 from pgp.core.limits import chunks
 from pgp.inputs import Pairs, Rows
 from pgp.solvers.base import Cells
-from pgp.solvers.dense import inconsistent
-from pgp.solvers.roots import Root, solve_lower, triangle
+from pgp.solvers.roots import Root, triangle
 from pgp.terms import AVERAGE, Term
 
 _REMEMBERED = 25_000_000  # entries of a fixed design that are kept between posterior draws
@@ -63,7 +62,7 @@ class Loaded:
         self.roots = [None if prior.ndim == 1 else Root.of(prior) for prior in priors]
         self.loadings = [r.factor if r else p for r, p in zip(self.roots, priors, strict=True)]
         widths = [loading.shape[-1] for loading in self.loadings]
-        self.columns, self.signs = _slices(widths), np.repeat([p.sign for p in parts], widths)
+        self.columns, self.signs = _slices(widths), np.array([p.sign for p in parts]).repeat(widths)
         self.design_columns = _slices([part.width for part in parts])
 
     def load(self, design: Array) -> Array:
@@ -142,75 +141,5 @@ class Statistics:
         return self.triangle[:, :-2], self.triangle[:, -1] - shift * self.triangle[:, -2]
 
 
-@dataclass(frozen=True)
-class WeightPosterior:
-    """The weights' posterior, with covariance root · signs · rootᵀ, and the evidence's parts."""
-
-    mean: Array
-    root: Array
-    signs: Array
-    logdet: float
-    quadratic: float
-    rank: int | None = None
-    """How many dimensions noise-free data fill."""
-
-    @classmethod
-    def given(cls, features: Array, z: Array, signs: Array) -> "WeightPosterior":
-        """For whitened data z = Φw + N(0, I)."""
-        k = len(signs)
-        if (signs < 0).any():
-            values, vectors = np.linalg.eigh(np.diag(signs) + features.T @ features)
-            mean = vectors @ (vectors.T @ (features.T @ z) / values)
-            quadratic = ((z - features @ mean) ** 2).sum() + signs @ mean**2
-            size = np.abs(values)
-            return cls(
-                mean, vectors / np.sqrt(size), np.sign(values), np.log(size).sum(), quadratic
-            )
-        stacked = np.zeros((len(z) + k, k + 1), order="F")
-        stacked[: len(z), :k], stacked[: len(z), k], stacked[len(z) :, :k] = features, z, np.eye(k)
-        upper = triangle(stacked)
-        root = linalg.lapack.dtrtri(upper[:k, :k])[0] if k else np.eye(0)
-        mean = solve_lower(upper[:k, :k].T, upper[:k, k:], transpose=True)[:, 0]
-        logdet = 2 * np.log(np.abs(upper.diagonal()[:k])).sum()
-        return cls(mean, root, signs, logdet, upper[k, k] ** 2)
-
-    @classmethod
-    def on_subspace(cls, features: Array, z: Array, size: float) -> "WeightPosterior":
-        """For noise-free data z = Φw, which were computed from numbers of norm `size`."""
-        span = column_span(features)
-        # Large rows first keep the factorisation accurate when the scales differ widely.
-        order = np.argsort(-np.linalg.norm(features, axis=0))
-        q, upper = linalg.qr((span.T @ features).T[order])
-        rank, q = span.shape[1], q[np.argsort(order)]
-        coordinates = solve_lower(upper[:rank].T, (span.T @ z)[:, None])[:, 0]
-        mean = q[:, :rank] @ coordinates
-        misfit = np.linalg.norm(z - span @ (span.T @ z))
-        amplified = np.linalg.norm(np.abs(features) @ np.abs(mean))
-        if misfit > min(1e-11 * (size + amplified), 1e-6 * size):
-            raise inconsistent("y, as a vector,", float(misfit))
-        logdet = 2 * np.log(np.abs(upper.diagonal()[:rank])).sum()
-        return cls(
-            mean, q[:, rank:], np.ones(len(mean) - rank), logdet, (coordinates**2).sum(), rank
-        )
-
-    def spread(self, values: Array) -> Array:
-        """The covariance times `values`."""
-        return (self.root * self.signs) @ (self.root.T @ values)
-
-
-def column_span(matrix: Array) -> Array:
-    """An orthonormal basis of the columns' span, with the rank judged regardless of their units."""
-    norms = np.linalg.norm(matrix, axis=0)
-    if not norms.any():
-        return np.zeros((len(matrix), 0))
-    vectors, values, _ = np.linalg.svd(
-        matrix / np.maximum(norms, 1e-12 * norms.max()), full_matrices=False
-    )
-    return vectors[:, values > 20 * max(matrix.shape) * EPSILON * values[0]]
-
-
 def _slices(widths: Sequence[int]) -> list[slice]:
-    return [
-        slice(end - width, end)
-        for end, width in zip(np.cumsum(widths).tolist(), widths, strict=True)
-    ]
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(widths, initial=0))]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pgp.compiled import kalman
+from pgp.compiled.smoother import smoother_for
 from pgp.core.arrays import Array, Value, ndim, stack
 from pgp.inputs import Key, Pairs, Rows, Stacked
 from pgp.parameters.values import per_row
@@ -101,20 +102,22 @@ class StateSpace(Structure):
     def whiten(
         self, ingredients: Sequence[Value], noise: Value | None, values: Value
     ) -> tuple[Value, Value]:
-        return self._filter(ingredients, noise, values, colour=False)[:2]
+        return self._filter(ingredients, noise, values, kalman.WHITEN)[:2]
+
+    def deviance(self, ingredients: Sequence[Value], noise: Value, residual: Value) -> Value:
+        noise = noise if ndim(noise) else stack([noise])
+        return self._filter(ingredients, noise, residual[:, None], kalman.DEVIANCE)[1]
 
     def colour(self, ingredients: Sequence[Value], white: Value) -> tuple[Value, Value]:
-        values, _, nuggets, *_ = self._filter(ingredients, None, white[:, None], colour=True)
+        values, _, nuggets, *_ = self._filter(ingredients, None, white[:, None], kalman.COLOUR)
         lengths = np.diff(self.chains.starts)
         return values[:, 0], nuggets[np.repeat(np.arange(len(lengths)), lengths)]
 
-    def _filter(
-        self, ingredients: Sequence[Value], noise: Value, values: Value, colour: bool
-    ) -> Any:
-        added = np.zeros(len(self.cells)) if noise is None else noise
+    def _filter(self, ingredients: Sequence[Value], noise: Value, values: Value, mode: int) -> Any:
+        added = np.zeros(1) if noise is None else noise
         layout = (self.chains.times, self.chains.starts, self.orders)
         return kalman.filter_for(self.size)(
-            *ingredients, added, values, *layout, colour, noise is None
+            *ingredients, added, values, *layout, mode, noise is None, kalman.SEGMENT
         )
 
 
@@ -158,19 +161,25 @@ class KalmanSolver(Solver):
         at[chains.order[is_new] - n] = np.flatnonzero(is_new)
         return means[at], variance[at]
 
-    def _filter(self, chains: Chains, noise: Array, values: Array) -> tuple[Any, ...]:
+    def _filter(
+        self, chains: Chains, noise: Array, values: Array, taped: bool = False
+    ) -> tuple[Any, ...]:
         rates, sds, orders = chains.parameters(self.terms)
+        layout, segment = (
+            (chains.times, chains.starts, orders),
+            len(noise) if taped else kalman.SEGMENT,
+        )
         run = kalman.filter_for(self.structure.size).forward
-        return run(rates, sds, noise, values, chains.times, chains.starts, orders, 0, 0)
+        return run(rates, sds, noise, values, *layout, kalman.WHITEN, 0, segment)
 
     def _smooth(
         self, chains: Chains, noise: Array, values: Array, chosen: Sequence[Term], wrt: Key | None
     ) -> tuple[Any, ...]:
         rates, sds, orders = chains.parameters(self.terms)
-        white, *_, covariances, means = self._filter(chains, noise, values)
+        white, *_, covariances, means = self._filter(chains, noise, values, taped=True)
         layout, readouts = (
             (chains.times, chains.starts, orders),
             chains.readouts(self.terms, chosen, wrt),
         )
-        run = kalman.smoother_for(self.structure.size)
+        run = smoother_for(self.structure.size)
         return run(rates, sds, noise, white, *layout, covariances, means, readouts)

@@ -1,0 +1,126 @@
+"""Collinear effects with very wide priors beside kernels, against mpmath at 60 digits.
+
+Woodbury's identity loses about (sd / sigma)² of the precision here unless it is done with care.
+"""
+
+from functools import cache
+
+import mpmath
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from helpers import logp_and_gradient, trace
+from numpy.testing import assert_allclose
+
+import pgp
+from pgp import GP, bases, kernels
+
+# The last row alone settles its item's effect.
+TABLE = pd.DataFrame(
+    {
+        "t": np.tile([0, 0.5, 1.25, 2], 3),
+        "id": np.repeat([0, 1, 2], 4),
+        "item": [0] * 6 + [1] * 5 + [2],
+    }
+)
+NOISE, SIGMA = np.random.default_rng(0).normal(size=12), 0.1
+KINDS = ["independent", "shared curve", "sum to zero"]
+
+
+def declare(kind, ls, sd):
+    f = GP("f", kernel=kernels.Matern32(ls, on="t"), by="id", sum_to_zero=kind == "sum to zero")
+    f += GP("item", basis=bases.Indicator(on="item", sd=sd))
+    f += GP("level", kernel=kernels.Constant(sd))
+    return f if kind == "independent" else f + GP("curve", kernel=kernels.Matern32(2 * ls, on="t"))
+
+
+def response(sd):
+    return NOISE + sd * np.array([1, -0.5, 0.3])[TABLE["item"]]
+
+
+@cache
+@mpmath.workdps(60)
+def evidence(kind, ls, sd, vague, without=()):
+    def matern(a, b, ls):
+        s = mpmath.sqrt(3) * abs(a.t - b.t) / ls
+        return (1 + s) * mpmath.exp(-s)
+
+    def covariance(a, b):
+        weight = (a.id == b.id) - mpmath.mpf(kind == "sum to zero") / 3
+        total = weight * matern(a, b, ls) + (kind != "independent") * matern(a, b, 2 * ls)
+        return total + mpmath.mpf(sd) ** 2 * (1 + (a.item == b.item)) + (a is b) * SIGMA**2
+
+    rows = list(TABLE.drop(index=list(without)).itertuples())
+    matrix = mpmath.matrix([[covariance(a, b) for b in rows] for a in rows])
+    y = mpmath.matrix(np.delete(response(vague), list(without)))
+    logdet = mpmath.log(mpmath.det(2 * mpmath.pi * matrix))
+    return -(logdet + (y.T * mpmath.lu_solve(matrix, y))[0]) / 2
+
+
+def held_out(kind, sd, groups):
+    whole = evidence(kind, 1.0, sd, sd)
+    return [float(whole - evidence(kind, 1.0, sd, sd, tuple(rows))) for rows in groups]
+
+
+def model_of(kind, solver, vague):
+    with pm.Model() as model:
+        ls, sd = pm.Flat("theta", shape=2, initval=np.array([1.0, vague]))
+        declare(kind, ls, sd).observe("y", TABLE, response(vague), SIGMA, solver=solver)
+    return model
+
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+every_solver = pytest.mark.parametrize("solver", ["blocks", "low_rank"])
+
+
+@every_kind
+@every_solver
+def test_the_evidence(kind, solver):
+    sd = 1e6
+    post = declare(kind, 1.0, sd).condition(TABLE, response(sd), SIGMA, solver=solver)
+    sampled = logp_and_gradient(model_of(kind, solver, sd))([1.0, sd])[0]
+    assert_allclose([post.logp, sampled], float(evidence(kind, 1.0, sd, sd)), rtol=1e-9)
+
+
+@every_kind
+def test_the_evidence_in_jax(kind):
+    pytest.importorskip("jax")
+    from pymc.sampling.jax import get_jaxified_logp
+
+    found = get_jaxified_logp(model_of(kind, "blocks", 1e6))([np.array([1.0, 1e6])])
+    assert_allclose(found, float(evidence(kind, 1.0, 1e6, 1e6)), rtol=1e-9)
+
+
+@every_kind
+@every_solver
+def test_the_gradient(kind, solver):
+    sd, h = 2.0**14, 2.0**-20
+    expected = [
+        (evidence(kind, 1 + h, sd, sd) - evidence(kind, 1 - h, sd, sd)) / (2 * h),
+        (evidence(kind, 1.0, sd + h, sd) - evidence(kind, 1.0, sd - h, sd)) / (2 * h),
+    ]
+    gradient = logp_and_gradient(model_of(kind, solver, sd))([1.0, sd])[1]
+    assert_allclose(gradient, np.array(expected, dtype=float), rtol=1e-5)
+
+
+@every_kind
+@pytest.mark.parametrize("solver", ["blocks", "low_rank", "state_space"])
+def test_leaving_out_what_alone_settles_an_effect(kind, solver):
+    sd = 1e6
+    fit = pgp.posterior(trace(theta=[[1.0, sd]]), model=model_of(kind, solver, sd))
+    rows = fit.leave_one_out(random_seed=0)["log_likelihood"]["y"].values[0, 0]
+    assert_allclose(rows[-2:], held_out(kind, sd, [[10], [11]]), rtol=1e-7)
+    groups = fit.leave_one_out(by="id", random_seed=0)["log_likelihood"]["y"].values[0, 0]
+    assert_allclose(groups, held_out(kind, sd, np.arange(12).reshape(3, 4).tolist()), rtol=1e-7)
+
+
+def test_a_sum_to_zero_that_only_tiny_noise_can_miss():
+    f = GP("f", kernel=kernels.Matern32(1.0, on="t"), by="id", sum_to_zero=True)
+    y = (NOISE.reshape(3, 4) - NOISE.reshape(3, 4).mean(axis=0)).ravel()
+    post = f.condition(TABLE, y, 1e-8, solver="blocks")
+    assert_allclose(post.mean(TABLE), y, atol=1e-7)
+    with pytest.warns(UserWarning, match="few or no correct digits"):
+        assert np.isfinite(post.logp)
+    with pytest.raises(pgp.InputError, match="larger sigma"):
+        post.loo()
