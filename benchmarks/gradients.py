@@ -4,7 +4,16 @@ from functools import partial
 
 import numpy as np
 import workloads as w
-from harness import Row, agree, duration, gradient_function, in_new_process, peak_megabytes, seconds
+from harness import (
+    Row,
+    agree,
+    duration,
+    gradient_function,
+    in_new_process,
+    peak_megabytes,
+    seconds,
+    seconds_at_two_sizes,
+)
 from scipy.linalg import lapack
 
 import pgp
@@ -166,7 +175,7 @@ def growth():
         "dense": ("Dense, N = 200 → 2,000", [200, 2000], None),
     }
     for name, (label, sizes, most) in plans.items():
-        small, large = (seconds(GROWING[name](n)) for n in sizes)
+        small, large = seconds_at_two_sizes(*map(GROWING[name], sizes))
         curve = {"name": name, "rows": sizes, "seconds": [small, large]}
         yield Row(
             f"{label}: time",

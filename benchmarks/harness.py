@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,6 +52,22 @@ def seconds(*functions, budget=3.0):
     return best if len(functions) > 1 else best[0]
 
 
+def seconds_at_two_sizes(small, large, budget=10.0):
+    """The best time of each in a run of calls, as a sampler makes them.
+
+    The two take turns, and their runs last equally long, so that neither is likelier to fall in a
+    quiet moment. A call before each run refills the processor's cache.
+    """
+    functions, rough = (small, large), [seconds(f, budget=0) for f in (small, large)]
+    counts = [max(1, round(max(*rough, 0.02) / own)) for own in rough]
+    best, start = [np.inf, np.inf], time.perf_counter()
+    while time.perf_counter() - start < budget:
+        for k, function in enumerate(functions):
+            function()
+            best[k] = min(best[k], timeit.timeit(function, number=counts[k]) / counts[k])
+    return best
+
+
 def duration(value):
     return (
         f"{value:.3g} s"
@@ -82,6 +100,17 @@ def empty_caches():
             "PYTENSOR_FLAGS": f"base_compiledir={folder}/pytensor",
             "NUMBA_CACHE_DIR": f"{folder}/numba",
         }
+
+
+@contextmanager
+def restored(environment):
+    """Afterwards, put the caches of `empty_caches` back as they were."""
+    caches = Path(environment["NUMBA_CACHE_DIR"]).parent
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(caches, copy, dirs_exist_ok=True)
+        yield
+        shutil.rmtree(caches)
+        shutil.copytree(copy, caches)
 
 
 def in_new_process(function, *arguments, environment=None):

@@ -1,20 +1,24 @@
 """Whole sampling runs: effective samples per second, and two chains against one."""
 
+import multiprocessing
 import time
+from functools import partial
 
 import arviz as az
 import numpy as np
 import nutpie
 import workloads as w
-from harness import Row, duration
+from harness import Row, duration, seconds
+
+_FORKED = []  # the compiled model, which worker processes inherit
 
 
-def _run(compiled, chains=1, draws=1000):
+def _run(compiled, chains=1, draws=1000, tune=1000):
     start = time.perf_counter()
     idata = nutpie.sample(
         compiled,
         draws=draws,
-        tune=1000,
+        tune=tune,
         chains=chains,
         cores=chains,
         seed=1,
@@ -28,13 +32,13 @@ def _efficiency(workload, ours, theirs):
     """Two chains of 1,000 draws after 1,000 of tuning, on each side. Tuning counts as time."""
     names, results = [rv.name for rv in ours.free_RVs], []
     for model in (ours, theirs):
-        idata, seconds = _run(nutpie.compile_pymc_model(model, var_names=names), chains=2)
+        idata, elapsed = _run(nutpie.compile_pymc_model(model, var_names=names), chains=2)
         ess = min(float(value) for value in az.ess(idata, var_names=names).data_vars.values())
         stats = idata["sample_stats"]
         steps, divergences = float(stats["n_steps"].mean()), int(stats["diverging"].sum())
-        rate = float(f"{ess / seconds:.3g}")
+        rate = float(f"{ess / elapsed:.3g}")
         text = f"{rate:,g} ESS/s, {steps:.0f} steps a draw, {divergences} divergences"
-        results.append((idata["posterior"], ess / seconds, text))
+        results.append((idata["posterior"], ess / elapsed, text))
     (a, ours_rate, ours_text), (b, their_rate, their_text) = results
     for name in names:
         error = np.hypot(az.mcse(a[name]), az.mcse(b[name]))
@@ -55,17 +59,34 @@ def hierarchical():
     )
 
 
+def _one_chain(draws):
+    return _run(_FORKED[0], 1, *draws)[1]
+
+
 def two_chains():
+    """Best of many short runs, since a shared machine seldom leaves both cores undisturbed.
+
+    Two processes that share nothing show what the machine itself allows.
+    """
     models = {
-        "births": w.births_pgp(w.births_table()),
-        "ChickWeight": w.chicks_pgp(w.chicks_table()),
-        "dense, N = 150": w.dense_pgp(w.scattered(150), proper=True),
+        "births": (w.births_pgp(w.births_table()), (2000, 1000)),
+        "ChickWeight": (w.chicks_pgp(w.chicks_table()), (2000, 1000)),
+        "500 groups": (w.chicks_pgp(w.chicks_table(500)), (50, 50)),
+        "dense, N = 150": (w.dense_pgp(w.scattered(150), proper=True), (200, 200)),
     }
-    for name, model in models.items():
-        compiled = nutpie.compile_pymc_model(model)
-        one, two = np.min(
-            [[_run(compiled, chains, 2000)[1] for chains in (1, 2)] for _ in range(3)], axis=0
-        )
+    for name, (model, draws) in models.items():
+        _FORKED[:] = [nutpie.compile_pymc_model(model)]
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            one, two, apart = seconds(
+                partial(_one_chain, draws),
+                partial(_run, _FORKED[0], 2, *draws),
+                partial(pool.map, _one_chain, [draws, draws], chunksize=1),
+                budget=75,
+            )
         yield Row(
-            f"Two chains against one: {name}", duration(two), duration(one), two / one, most=1.3
+            f"Two chains against one: {name}",
+            f"{duration(two)} ({duration(apart)} as two processes)",
+            duration(one),
+            two / one,
+            most=1.3,
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 import workloads as w
 import xarray as xr
-from harness import Row, agree, duration, empty_caches, in_new_process
+from harness import Row, agree, duration, empty_caches, in_new_process, restored
 
 import pgp
 
@@ -110,7 +110,13 @@ def prediction():
         with tempfile.TemporaryDirectory() as folder, empty_caches() as environment:
             path = str(Path(folder) / "trace.nc")
             in_new_process(sample_births, side, path, environment=environment)
-            results.append(in_new_process(time_prediction, side, path, environment=environment))
+            runs = []
+            for _ in range(3):
+                with restored(environment):
+                    runs.append(
+                        in_new_process(time_prediction, side, path, environment=environment)
+                    )
+            results.append(min(runs))
     (own, ours), (theirs, mean) = results
     agree(ours, mean, 0.02, "prediction")
     yield Row(

@@ -33,6 +33,13 @@ def _groups():
     return table.assign(u=rng.uniform(-1, 1, len(table))).sample(frac=1, random_state=0)
 
 
+def _sizes():
+    """Groups on both sides of each size at which the loops hand over to LAPACK, and many items."""
+    rng, sizes = np.random.default_rng(0), [3, 4, 7, 8, 9, 17, 32, 33, 160, 161]
+    table = pd.DataFrame({"id": np.repeat(range(len(sizes)), sizes)})
+    return table.assign(t=rng.uniform(0, 5, len(table)), item=rng.integers(0, 200, len(table)))
+
+
 def chain(a, b):
     return curve("Matern32", a, b, by="id"), {"f": each("Matern32", a, b, "t")}
 
@@ -77,6 +84,8 @@ CASES = {
     "groups and a kernel": case_of("blocks", _groups(), block, shared),
     "groups and a basis": case_of("blocks", _groups(), block, basis),
     "groups and items": case_of("blocks", _groups(), block, items),
+    "groups of all sizes": case_of("blocks", _sizes(), block),
+    "groups of all sizes and items": case_of("blocks", _sizes(), block, items),
     "groups with noise by row": case_of("blocks", _groups(), block, shared, items, noise=by_row),
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
-from helpers import logp_and_gradient, trace
+from helpers import assert_gaussian_moments, logp_and_gradient, trace
 from numpy.testing import assert_allclose
 
 import pgp
@@ -39,9 +39,7 @@ def response(sd):
     return NOISE + sd * np.array([1, -0.5, 0.3])[TABLE["item"]]
 
 
-@cache
-@mpmath.workdps(60)
-def evidence(kind, ls, sd, vague, without=()):
+def covariance_of(kind, ls, sd, table):
     def matern(a, b, ls):
         s = mpmath.sqrt(3) * abs(a.t - b.t) / ls
         return (1 + s) * mpmath.exp(-s)
@@ -51,8 +49,14 @@ def evidence(kind, ls, sd, vague, without=()):
         total = weight * matern(a, b, ls) + (kind != "independent") * matern(a, b, 2 * ls)
         return total + mpmath.mpf(sd) ** 2 * (1 + (a.item == b.item)) + (a is b) * SIGMA**2
 
-    rows = list(TABLE.drop(index=list(without)).itertuples())
-    matrix = mpmath.matrix([[covariance(a, b) for b in rows] for a in rows])
+    rows = list(table.itertuples())
+    return mpmath.matrix([[covariance(a, b) for b in rows] for a in rows])
+
+
+@cache
+@mpmath.workdps(60)
+def evidence(kind, ls, sd, vague, without=()):
+    matrix = covariance_of(kind, ls, sd, TABLE.drop(index=list(without)))
     y = mpmath.matrix(np.delete(response(vague), list(without)))
     logdet = mpmath.log(mpmath.det(2 * mpmath.pi * matrix))
     return -(logdet + (y.T * mpmath.lu_solve(matrix, y))[0]) / 2
@@ -111,8 +115,21 @@ def test_leaving_out_what_alone_settles_an_effect(kind, solver):
     fit = pgp.posterior(trace(theta=[[1.0, sd]]), model=model_of(kind, solver, sd))
     rows = fit.leave_one_out(random_seed=0)["log_likelihood"]["y"].values[0, 0]
     assert_allclose(rows[-2:], held_out(kind, sd, [[10], [11]]), rtol=1e-7)
-    groups = fit.leave_one_out(by="id", random_seed=0)["log_likelihood"]["y"].values[0, 0]
-    assert_allclose(groups, held_out(kind, sd, np.arange(12).reshape(3, 4).tolist()), rtol=1e-7)
+    for by in ("id", "item"):
+        found = fit.leave_one_out(by=by, random_seed=0)["log_likelihood"]["y"].values[0, 0]
+        assert_allclose(found, held_out(kind, sd, TABLE.groupby(by).groups.values()), rtol=1e-7)
+
+
+def test_held_out_replicates_of_a_group_that_alone_settles_an_effect():
+    model, draws = model_of("sum to zero", "blocks", 1e6), 400
+    fit = pgp.posterior(trace(theta=[[1.0, 1e6]] * draws), model=model)
+    found = fit.leave_one_out(by="id", random_seed=0)["posterior_predictive"]["y"].values[0, :, 8:]
+    with mpmath.workdps(60):
+        matrix, y = covariance_of("sum to zero", 1.0, 1e6, TABLE), mpmath.matrix(response(1e6)[:8])
+        gain = matrix[8:, :8] * matrix[:8, :8] ** -1
+        mean, spread = gain * y, matrix[8:, 8:] - gain * matrix[:8, 8:]
+    mean, spread = (np.array(value.tolist(), dtype=float) for value in (mean, spread))
+    assert_gaussian_moments(found, mean[:, 0], spread)
 
 
 def test_a_sum_to_zero_that_only_tiny_noise_can_miss():

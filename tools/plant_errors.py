@@ -70,6 +70,11 @@ ERRORS = [
     ("model/marginal.py", "take(sd, order) ** 2", "take(sd, order)", "hard_cases -k per_row"),
     ("fits/prediction.py", "+ sd**2", "+ sd", "posterior -k mixture"),
     ("compiled/blocks.py", "add_products(-0.25", "add_products(0.25", "conformance -k gradient"),
+    ("compiled/pooled.py", "-seed * pools[q, 1]", "-seed", "scale -k evidence"),
+    ("compiled/kalman.py", "size if first > starts[g] else 0", "0", "scale -k evidence"),
+    ("compiled/small.py", "m - LANES)", "0)", "scale -k evidence"),
+    ("compiled/weights.py", "_MOST_INFLATION = 1e8", "_MOST_INFLATION = 1e99", "vague_priors"),
+    ("conditioning/held_out.py", "own += given", "own -= given", "vague_priors -k leaving"),
     ("compiled/cascade.py", "4.0, 16 / 3)", "4.0, 8 / 3)", "hard_cases -k base"),
 ]
 

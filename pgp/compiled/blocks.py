@@ -9,10 +9,11 @@ import math
 
 import numpy as np
 
-from pgp.compiled import lapack
+from pgp.compiled import lapack, small
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
-from pgp.compiled.routine import Routine, inner, inner_sum
+from pgp.compiled.pointers import at
+from pgp.compiled.routine import Routine, inlined, inner
 from pgp.core.arrays import Array
 
 NUGGET = 1e-9
@@ -21,7 +22,6 @@ NEEDS_NUGGET = 1e-6
 """Nearly singular: the other values leave one less than this share of its variance."""
 FLOOR = 1e-150
 """Stands in for a variance of exactly zero, which has no share to take."""
-_SMALL = 16
 
 
 @inner
@@ -38,13 +38,21 @@ def fill(target: Array, value: float) -> None:
         target[k] = value
 
 
+@inlined
+def with_factor(logs: float, product: float, value: float) -> tuple[float, float]:
+    """Multiply exp(logs) · product by a value, taking logarithms only to stay in range."""
+    if 1e-200 < product * value < 1e200:
+        return logs, product * value
+    return logs + math.log(product) + math.log(value), 1.0
+
+
 @inner
 def log_determinant(factor: Array, n: int) -> float:
     """log |LLᵀ|."""
-    total = 0.0
+    total, product = 0.0, 1.0
     for i in range(n):
-        total += 2 * math.log(factor[i * n + i])
-    return total
+        total, product = with_factor(total, product, factor[i * n + i])
+    return 2 * (total + math.log(product))
 
 
 @inner
@@ -65,56 +73,27 @@ def covariance_adjoint(
 
 
 @inner
-def invert(factor: Array, n: int, out: Array) -> None:
-    """Write all of S⁻¹. Small blocks take Takahashi's recursion, to save LAPACK's overhead."""
-    if n > _SMALL:
-        copy(factor, out, n * n)
-        lapack.invert_from_cholesky(out, n)
-    for i in range(n - 1, -1, -1):
-        pivot = 1 / factor[i * n + i]
-        for j in range(n - 1, i - 1, -1):
-            if n <= _SMALL:
-                entry = pivot if j == i else 0.0
-                for k in range(i + 1, n):
-                    entry -= factor[k * n + i] * out[j * n + k]
-                out[j * n + i] = entry * pivot
-            out[i * n + j] = out[j * n + i]
-
-
-@inner_sum
 def _small_adjoint(
-    factor: Array, white: Array, seed: Array, weight: float, n: int, m: int, out: Array
+    factor: Array, white: Array, seed: Array, weight: float, n: int, m: int, work: Array, out: Array
 ) -> None:
-    """`covariance_adjoint` in plain loops, for blocks on which LAPACK's overhead would dominate."""
-    invert(factor, n, out)
-    for i in range(n - 1, -1, -1):
-        pivot, solved, pulled = 1 / factor[i * n + i], white[i * m :], seed[i * m :]
-        for c in range(m):
-            solved[c] *= pivot
-            pulled[c] *= pivot
-        for k in range(i):
-            entry, above, above_pulled = factor[i * n + k], white[k * m :], seed[k * m :]
-            for c in range(m):
-                above[c] -= entry * solved[c]
-                above_pulled[c] -= entry * pulled[c]
-    for i in range(n):
-        pulled = seed[i * m :]
-        for j in range(i + 1):
-            entry, solved = 0.0, white[j * m :]
-            for c in range(m):
-                entry += pulled[c] * solved[c]
-            out[i * n + j] = weight * out[i * n + j] - 0.5 * entry
+    """`covariance_adjoint` without LAPACK."""
+    small.solve_triangle(factor, white, n, m, 1)
+    small.solve_triangle(factor, seed, n, m, 1)
+    small.invert(factor, n, work, out)
+    small.add_outer(-0.5, seed, white, weight, out, n, m)
 
 
 @inner
 def factor_block(packed: Array, noise: Array, c: int, nugget: float, n: int, factor: Array) -> bool:
     """Write the Cholesky factor of a block plus its noise, and say whether that worked."""
-    at = 0
+    source = at(packed, 0)
     for i in range(n):
-        copy(packed[at:], factor[i * n :], i + 1)
-        at += i + 1
-        factor[i * n + i] += noise[i * c] + (nugget * packed[at - 1] + FLOOR if nugget else 0.0)
-    return lapack.cholesky(factor, n) and math.isfinite(log_determinant(factor, n))
+        row = at(factor, i * n)
+        for j in range(i + 1):
+            row[j] = source[j]
+        row[i] += noise[i * c] + (nugget * source[i] + FLOOR if nugget else 0.0)
+        source = at(source, i + 1)
+    return small.cholesky(factor, n) and math.isfinite(log_determinant(factor, n))
 
 
 @inner
@@ -124,8 +103,7 @@ def _stable_factor(
     """Factor a block, with the nugget only if it is needed. Returns the nugget, or NaN."""
     fine = factor_block(packed, noise, c, 0.0, n, factor)
     if fine:
-        copy(factor, work, n * n)
-        lapack.invert_triangle(work, n)
+        small.invert_factor(factor, n, work)
         for j in range(n):
             precision = 0.0
             for i in range(j, n):
@@ -139,12 +117,13 @@ def _stable_factor(
 @inner
 def pack(adjoint: Array, n: int, nugget: float, packed: Array) -> None:
     """Write the gradient by a block's packed entries, from the lower triangle of ∂/∂S."""
-    at = 0
+    target = at(packed, 0)
     for i in range(n):
+        row = at(adjoint, i * n)
         for j in range(i):
-            packed[at + j] = 2 * adjoint[i * n + j]
-        packed[at + i] = (1 + nugget) * adjoint[i * n + i]
-        at += i + 1
+            target[j] = 2 * row[j]
+        target[i] = (1 + nugget) * row[i]
+        target = at(target, i + 1)
 
 
 @inner
@@ -179,7 +158,7 @@ def whiten_blocks(
             return white.reshape(rows, m), math.inf, nuggets, factors
         logdet += c * log_determinant(factor, n)
         copy(flat[row * m :], white[row * m :], n * c * m)
-        lapack.solve_triangle(factor, white[row * m :], n, c * m, 0)
+        small.solve_triangle(factor, white[row * m :], n, c * m, 0)
         entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
     return white.reshape(rows, m), logdet, nuggets, factors
 
@@ -196,6 +175,7 @@ def whiten_blocks_gradient(
     for p in range(len(sizes)):
         most = max(most, sizes[p] * counts[p])
     solved, work = allocate(most * m), allocate(extent(sizes)[1] ** 2)
+    spare = np.empty(small.SMALL**2)
     flat, flat_seed = white.reshape(rows * m), white_seed.reshape(rows * m)
     if not math.isfinite(logdet):
         fill(d_values, 0.0)
@@ -203,14 +183,14 @@ def whiten_blocks_gradient(
     fill(d_noise, 0.0)
     entry, square, row = 0, 0, 0
     for p in range(len(sizes) if math.isfinite(logdet) else 0):
-        n, c, at = sizes[p], counts[p], row * m
-        copy(flat[at:], solved, n * c * m)  # block by block, so that it stays in the cache
-        copy(flat_seed[at:], d_values[at:], n * c * m)
+        n, c, first = sizes[p], counts[p], row * m
+        copy(flat[first:], solved, n * c * m)  # block by block, so that it stays in the cache
+        copy(flat_seed[first:], d_values[first:], n * c * m)
         factor, weight = factors[square:], c * logdet_seed
-        if n <= _SMALL:
-            _small_adjoint(factor, solved, d_values[at:], weight, n, c * m, work)
+        if n <= small.SMALL:
+            _small_adjoint(factor, solved, d_values[first:], weight, n, c * m, spare, work)
         else:
-            covariance_adjoint(factor, solved, d_values[at:], weight, n, c * m, work)
+            covariance_adjoint(factor, solved, d_values[first:], weight, n, c * m, work)
         pack(work, n, nuggets[p], d_packed[entry:])
         for i in range(n):
             d_noise[row + i * c] = work[i * n + i]
@@ -234,7 +214,7 @@ def colour_blocks(
         nuggets[p] = _stable_factor(packed[entry:], no_noise, 0, n, factor, work)
         if math.isnan(nuggets[p]):
             fill(factor[: n * n], 0.0)
-        lapack.multiply_triangle(factor, values[row * m :], n, c * m, 0)
+        small.multiply_triangle(factor, values[row * m :], n, c * m, 0)
         entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
     return values.reshape(rows, m), nuggets, factors
 
@@ -256,15 +236,17 @@ def colour_blocks_gradient(
     entry, square, row = 0, 0, 0
     for p in range(len(sizes)):
         n, c, factor = sizes[p], counts[p], factors[square:]
-        lapack.multiply_triangle(factor, d_white[row * m :], n, c * m, 1)
+        small.multiply_triangle(factor, d_white[row * m :], n, c * m, 1)
         if not math.isnan(nuggets[p]):
-            lapack.multiply(d_white[row * m :], flat[row * m :], work, n, c * m, n, 1)
+            small.add_outer(0.5, d_white[row * m :], flat[row * m :], 0.0, work, n, c * m)
             for i in range(n):
-                for j in range(i + 1):
-                    work[i * n + j] *= 0.5
+                for j in range(i):
                     work[j * n + i] = work[i * n + j]
-            lapack.solve_triangle(factor, work, n, n, 1)
-            lapack.divide_by_triangle(work, factor, n)
+            small.solve_triangle(factor, work, n, n, 1)
+            for i in range(n):
+                for j in range(i):
+                    work[j * n + i], work[i * n + j] = work[i * n + j], work[j * n + i]
+            small.solve_triangle(factor, work, n, n, 1)
             pack(work, n, nuggets[p], d_packed[entry:])
         entry, square, row = entry + n * (n + 1) // 2, square + n * n, row + n * c
     return d_packed, d_white.reshape(rows, m)

@@ -14,7 +14,7 @@ from functools import cache
 
 import numpy as np
 
-from pgp.compiled.blocks import FLOOR, copy, fill
+from pgp.compiled.blocks import FLOOR, copy, fill, with_factor
 from pgp.compiled.cascade import FORGOTTEN, INTENSITY, State, process_noise, transition
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
@@ -140,10 +140,7 @@ def _advance(
         variance = at(noise, row * stride)[0] + nugget
         s = gain(ahead, h, u, state) + variance
         precision, root, smallest = 1 / s, math.sqrt(s), smallest if s > smallest else s
-        if 1e-200 < product * s < 1e200:  # one logarithm serves many rows
-            product *= s
-        else:
-            logs, product = logs + math.log(product) + math.log(s), 1.0
+        logs, product = with_factor(logs, product, s)
         for i in range(d):
             for j in range(d):
                 taped[i * d + j] = ahead[i * d + j]

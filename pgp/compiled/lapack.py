@@ -15,7 +15,7 @@ from numba.extending import get_cython_function_address, intrinsic
 from pgp.compiled.routine import inner
 from pgp.core.arrays import Array
 
-_UPPER, _NO, _YES, _LEFT, _RIGHT = (np.uint8(ord(letter)) for letter in "UNTLR")
+_UPPER, _NO, _YES, _RIGHT = (np.uint8(ord(letter)) for letter in "UNTR")
 
 
 def _external(library: str, name: str) -> Any:
@@ -85,12 +85,6 @@ def square_triangle(factor: Array, n: int) -> None:
 def solve_triangle(factor: Array, values: Array, n: int, m: int, transpose: int) -> None:
     """Replace the n × m matrix B by L⁻¹B or L⁻ᵀB."""
     _trsm((_RIGHT, _UPPER, _YES if transpose else _NO, _NO, m, n, 1.0, factor, n, values, m))
-
-
-@inner
-def divide_by_triangle(values: Array, factor: Array, n: int) -> None:
-    """Replace the n × n matrix B by BL⁻¹."""
-    _trsm((_LEFT, _UPPER, _NO, _NO, n, n, 1.0, factor, n, values, n))
 
 
 @inner

@@ -7,6 +7,7 @@ its array alive, so the caller must still use the array afterwards.
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -42,3 +43,16 @@ def local(typing_context: Any, state: Any, axes: Any) -> Any:
         return room
 
     return _POINTER(state, axes), generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, pointer: Any) -> Any:
+    """Start loading an entry into the cache. An address outside its array does no harm."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # to read, soon, as data
+        kind = ir.FunctionType(ir.VoidType(), [arguments[0].type, *[cgutils.int32_t] * 3])
+        callee = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(callee, [arguments[0], *flags])
+
+    return types.none(pointer), generate

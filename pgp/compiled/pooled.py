@@ -15,9 +15,9 @@ from functools import cache
 
 import numpy as np
 
-from pgp.compiled import lapack
+from pgp.compiled import pointers, small
 from pgp.compiled import weights as algebra
-from pgp.compiled.blocks import copy, extent, factor_block, fill, invert, log_determinant, pack
+from pgp.compiled.blocks import copy, extent, factor_block, fill, log_determinant, pack
 from pgp.compiled.memory import allocate
 from pgp.compiled.ops import Primitive
 from pgp.compiled.routine import Routine, inner, inner_sum
@@ -27,10 +27,17 @@ _CACHED_ROWS = 128
 
 
 @inner
+def _ask_for(tiles: Array, start: int, size: int) -> None:
+    """Fetch the next pool's rows during the work on this one, since the design is not cached."""
+    for k in range(start, start + min(size, 1024), 8):
+        pointers.prefetch(pointers.at(tiles, k))
+
+
+@inner
 def _add_products(white: Array, rows: int, used: Array, k: int, work: Array, tape: Array) -> None:
     """Add the share of WᵀW and Wᵀz that some rows of [W, z] have, given on the columns `used`."""
     width = len(used) + 1
-    lapack.gram(white, work, rows, width)
+    small.gram(white, work, rows, width)
     for i in range(width - 1):
         tape[2 * k * k + used[i]] += work[(width - 1) * width + i]
         for j in range(i + 1):
@@ -40,7 +47,7 @@ def _add_products(white: Array, rows: int, used: Array, k: int, work: Array, tap
 @inner
 def _reduce(
     factors: Array, totals: Array, sizes: Array, tiles: Array, pools: Array, columns: Array,
-    k: int, white: Array, work: Array, out: Array, stack: bool,
+    k: int, white: Array, work: Array, out: Array, stack: np.bool_,
 ) -> None:  # fmt: skip
     """Whiten the pools, and add up their products in `out`, or with `stack` write [W, z]ᵀ there."""
     fill(out, 0.0)
@@ -53,7 +60,8 @@ def _reduce(
             for j in range(width):
                 target[j] = root * source[j]
             target[width] = totals[row + i] / root
-        lapack.solve_triangle(factors[square:], tile, n, width + 1, 0)
+        _ask_for(tiles, at + n * width, n * width)
+        small.solve_triangle(factors[square:], tile, n, width + 1, 0)
         following, held = min(q + 1, len(pools) - 1), 0 if stack else held + n
         if stack:
             for i in range(n):
@@ -124,7 +132,7 @@ def pooled_blocks(
         n, c = sizes[p], counts[p]
         for i in range(row, row + n * c):
             left[i] = residual[i] - totals[place[i]]
-        lapack.solve_triangle(factors[square:], left[row:], n, c, 0)
+        small.solve_triangle(factors[square:], left[row:], n, c, 0)
         for i in range(row, row + n * c):
             part += left[i] ** 2
         square, row = square + n * n, row + n * c
@@ -158,19 +166,20 @@ def pooled_blocks_gradient(
     entry, square, row, q, at = 0, 0, 0, 0, 0
     for p in range(len(sizes) if fine else 0):
         n, c, alpha = sizes[p], counts[p], d_residual[row:]
-        invert(factors[square:], n, inverse)
+        small.invert(factors[square:], n, adjoint, inverse)
         copy(left[row:], alpha, n * c)
-        lapack.solve_triangle(factors[square:], alpha, n, c, 1)
+        small.solve_triangle(factors[square:], alpha, n, c, 1)
         copy(inverse, adjoint, n * n)
-        lapack.add_outer(-seed, alpha, alpha, c * seed, adjoint, n, c)
+        small.add_outer(-seed, alpha, alpha, c * seed, adjoint, n, c)
         while q < len(pools) and pools[q, 0] == p:
             used, width = columns[pools[q, 2] :], pools[q, 3]
             for i in range(width if q == 0 or pools[q, 2] != pools[q - 1, 2] else 0):
                 for j in range(width):
                     chosen[i * width + j] = spread[used[i] * k + used[j]]
-            lapack.multiply(inverse, tiles[at:], solved, n, n, width, 0)
-            lapack.multiply(solved, chosen, pulled, n, width, width, 0)
-            lapack.add_outer(-seed * pools[q, 1], pulled, solved, 1.0, adjoint, n, width)
+            small.multiply(inverse, tiles[at:], solved, n, n, width)
+            _ask_for(tiles, at + n * width, n * width)
+            small.multiply(solved, chosen, pulled, n, width, width)
+            small.add_outer(-seed * pools[q, 1], pulled, solved, 1.0, adjoint, n, width)
             q, at = q + 1, at + n * width
         pack(adjoint, n, 0.0, d_packed[entry:])
         for i in range(n):

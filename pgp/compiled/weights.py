@@ -16,15 +16,14 @@ import math
 
 import numpy as np
 
-from pgp.compiled import lapack
-from pgp.compiled.blocks import copy, fill, log_determinant
+from pgp.compiled import lapack, small
+from pgp.compiled.blocks import fill, log_determinant
 from pgp.compiled.routine import allocating, inner
 from pgp.core.arrays import Array
 
 _LEAST_PIVOT = 1e-6  # below this share of the diagonal, forming I + WᵀW has cost too many digits
 _MOST_INFLATION = 1e8  # the same test for a full C, on a weight's variance times its WᵀW
 _TINY = 2.0**-400
-_LOOPS_WIN = 160
 
 
 @inner
@@ -165,36 +164,13 @@ def solve_by_rotation(tape: Array, prior: Array, weights: Array, stacked: Array)
 
 
 @inner
-def _invert_factor(factor: Array, k: int, inverse: Array) -> None:
-    """Write L⁻¹. LAPACK does this a column at a time, and loops on four rows at once are faster."""
-    if k > _LOOPS_WIN:
-        copy(factor, inverse, k * k)
-        lapack.invert_triangle(inverse, k)
-        return
-    fill(inverse[: k * k], 0.0)
-    for i in range(k):
-        row, by, pivot = inverse[i * k :], factor[i * k :], -1 / factor[i * k + i]
-        for m in range(0, i - 3, 4):
-            a, b, c, d = by[m] * pivot, by[m + 1] * pivot, by[m + 2] * pivot, by[m + 3] * pivot
-            p, q = inverse[m * k :], inverse[(m + 1) * k :]
-            r, s = inverse[(m + 2) * k :], inverse[(m + 3) * k :]
-            for j in range(m + 4):
-                row[j] += a * p[j] + b * q[j] + c * r[j] + d * s[j]
-        for m in range(i - i % 4, i):
-            a, p = by[m] * pivot, inverse[m * k :]
-            for j in range(m + 1):
-                row[j] += a * p[j]
-        row[i] = -pivot
-
-
-@inner
 def independent_adjoint(
     tape: Array, scale: Array, seed: float, d_scale: Array, spread: Array, wants_spread: bool
 ) -> None:
     """Write ∂/∂scale and, if it is wanted, the weights' posterior covariance `spread`."""
     k = len(scale)
     mean = tape[2 * k * k :]
-    _invert_factor(tape, k, spread)
+    small.invert_factor(tape, k, spread)
     fill(d_scale, 0.0)
     for i in range(k):
         row = spread[i * k :]
