@@ -64,17 +64,17 @@ def time_first_draw(name, side):
     return time.perf_counter() - start
 
 
+def _cold_and_warm(name, side):
+    with empty_caches() as environment:
+        return [
+            in_new_process(time_first_draw, name, side, environment=environment) for _ in range(2)
+        ]
+
+
 def compilation():
     for name in ("births", "chicks", "dense"):
-        times = []
-        for side in ("pgp", "pymc"):
-            with empty_caches() as environment:
-                times.append(
-                    [
-                        in_new_process(time_first_draw, name, side, environment=environment)
-                        for _ in range(2)
-                    ]
-                )
+        runs = [[_cold_and_warm(name, side) for side in ("pgp", "pymc")] for _ in range(2)]
+        times = np.min(runs, axis=0)
         for state, own, theirs in zip(("cold", "warm"), *times, strict=True):
             yield Row(
                 f"Model to first draw, {name}, {state} cache: speed against `pm.gp`",

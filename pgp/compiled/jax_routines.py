@@ -38,7 +38,7 @@ def log_bessel(arguments: Any, count: Array) -> tuple[Any, ...]:
     steps = jnp.concatenate([-jnp.log1p(2 * tail)[None], jnp.log(ratios[: len(orders) - 1])])
     a = jnp.maximum(arguments, 1e5)[:, None]
     far = -0.5 * jnp.log(2 * np.pi * a) - (orders**2 - 0.25) / (2 * a) * (1 + 0.5 / a)
-    return jnp.where(arguments[:, None] > 1e5, far, steps.cumsum(axis=0).T), np.zeros((0, 0))
+    return jnp.where(arguments[:, None] > 1e5, far, steps.cumsum(axis=0).T).ravel(), _NO_TAPE
 
 
 def _by_block(

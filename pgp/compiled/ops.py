@@ -93,13 +93,15 @@ class Primitive(_Dispatched):
         ]
         reverse = _Gradient(self.backward, None, self.twin, reverses=self)
         gradients = reverse(*inputs, *outputs, *seeds, return_list=True)
-        shaped = [
-            pt.specify_shape(g, x.type.shape) for g, x in zip(gradients, inputs, strict=False)
-        ]
-        return shaped + [disconnected_type() for _ in inputs[len(shaped) :]]
+        return gradients + [disconnected_type() for _ in inputs[len(gradients) :]]
 
 
 class _Gradient(Primitive):
+    def _node(self, *inputs: Any) -> Apply:
+        # Each gradient has its input's shape. Saying so with `specify_shape` compiles for seconds.
+        node = super()._node(*inputs)
+        return Apply(self, node.inputs, [x.type() for x in node.inputs[: len(node.outputs)]])
+
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True] * len(node.outputs) for _ in node.inputs]
 

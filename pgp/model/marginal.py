@@ -172,18 +172,18 @@ class Marginal(Law):
 
     def _joint(self, priors: Sequence[Value], spare: int = 0) -> Value:
         """All the weights' scales if they are independent, and else their covariance."""
-        signs = [part.sign for part in self.layout.parts]
-        if min(signs) > 0 and all(prior.ndim == 1 for prior in priors):
-            return join([*priors, *[np.zeros(1)] * spare])
-        squares = [
-            sign * (prior if prior.ndim == 2 else np.eye(part.width) * prior**2)
-            for sign, prior, part in zip(signs, priors, self.layout.parts, strict=True)
-        ]
-        covariance, start = pt.zeros((self.layout.rank + spare,) * 2), 0
-        for square, part in zip(squares, self.layout.parts, strict=True):
+        parts, size = self.layout.parts, self.layout.rank + spare
+        diagonal = all(part.sign > 0 and p.ndim == 1 for part, p in zip(parts, priors, strict=True))
+        # The gradient of a concatenation would take seconds longer to compile than these sums.
+        joint, start = pt.zeros((size,) * (1 if diagonal else 2)), 0
+        for part, prior in zip(parts, priors, strict=True):
             at, start = slice(start, start + part.width), start + part.width
-            covariance = covariance[at, at].set(square)
-        return covariance
+            if not diagonal:
+                prior = part.sign * (prior if prior.ndim == 2 else np.eye(part.width) * prior**2)
+            joint = (
+                pt.as_tensor(prior) if part.width == size else joint[(at,) * joint.ndim].inc(prior)
+            )
+        return joint
 
     def _design(self, parameters: Parameters) -> list[Value]:
         size = len(self.problem.rows) * self.layout.rank
