@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import pymc as pm
@@ -103,21 +102,19 @@ def time_prediction(side, path):
     return time.perf_counter() - start, draws.mean(("chain", "draw")).to_numpy().tolist()
 
 
+def _first_prediction(side, path, environment):
+    with restored(environment):
+        return in_new_process(time_prediction, side, path, environment=environment)
+
+
 def prediction():
     """Each side first samples 1,000 draws, which warms its cache as it would for a user."""
-    results = []
-    for side in ("pgp", "pymc"):
-        with tempfile.TemporaryDirectory() as folder, empty_caches() as environment:
-            path = str(Path(folder) / "trace.nc")
+    with tempfile.TemporaryDirectory() as folder, empty_caches() as a, empty_caches() as b:
+        sides = [("pgp", f"{folder}/pgp.nc", a), ("pymc", f"{folder}/pymc.nc", b)]
+        for side, path, environment in sides:
             in_new_process(sample_births, side, path, environment=environment)
-            runs = []
-            for _ in range(3):
-                with restored(environment):
-                    runs.append(
-                        in_new_process(time_prediction, side, path, environment=environment)
-                    )
-            results.append(min(runs))
-    (own, ours), (theirs, mean) = results
+        runs = [[_first_prediction(*side) for side in sides] for _ in range(5)]
+    (own, ours), (theirs, mean) = map(min, zip(*runs, strict=True))
     agree(ours, mean, 0.02, "prediction")
     yield Row(
         "First prediction, 1,000 draws × 500 points: speed against `pm.gp`",

@@ -23,7 +23,7 @@ def closed_figures():
 
 
 def test_a_band_on_dates():
-    days = pd.date_range("2024-01-01", periods=20, freq="7D")
+    days = pd.date_range("2024-01-01", periods=20, freq="7D", name="week")
     post = GP("f", kernel=kernels.Matern52("30D")).condition(days, np.sin(np.arange(20)), 0.3)
     ax = plt.subplots()[1]
     assert plots.band(post, days[::-1], draws=3, ax=ax) is ax
@@ -33,6 +33,7 @@ def test_a_band_on_dates():
     upper = ax.collections[0].get_paths()[0].vertices[:, 1].max()
     assert_allclose(upper, (post.mean(days) + 1.598193 * np.sqrt(post.var(days))).max(), rtol=1e-6)
     assert isinstance(ax.xaxis.get_major_formatter(), dates.ConciseDateFormatter)
+    assert ax.get_xlabel() == plots.band(post).get_xlabel() == "week"
 
 
 def test_small_multiples_show_each_group_its_own_data():

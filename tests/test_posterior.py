@@ -65,6 +65,23 @@ def test_predictions_are_labelled_joint_and_repeatable(model):
     assert first.sizes["draw"] == 3 and first.identical(again) and not first.equals(other)
 
 
+@pytest.mark.parametrize("wrt", [None, "t"])
+def test_predictions_from_fixed_features_follow_each_draw(wrt, monkeypatch):
+    monkeypatch.setattr("pgp.core.limits.CHUNK_ENTRIES", 2400)
+    case, new, thetas = CASES["basis"], NEW[NEW["id"] < "g"], THETAS[:2]
+    with pm.Model() as model:
+        a, b, s = pm.Flat("theta", shape=3, initval=THETA)
+        f = case.declare(a, b) + GP("level", kernel=kernels.Constant(0.0), mean=a)
+        f.observe("y", case.rows, case.y, s)
+    fit = pgp.posterior(trace(theta=np.tile(thetas, (600, 1))), model=model)
+    drawn = fit.predict(new, component=["line", "level"], wrt=wrt, random_seed=0)
+    for k, (a, b, s) in enumerate(thetas):
+        truth = ref.Reference(case.truth(a, b), case.rows, case.y - a, s)
+        mean = truth.mean(new, ["line"], wrt) + (0 if wrt else a)
+        found = drawn["total"].values[0, k::2]
+        assert_gaussian_moments(found, mean, truth.cov(new, ["line"], wrt=wrt))
+
+
 def test_the_population_curve_needs_no_labels(model):
     summary = repeated(model, 1).summary({"day": NEW["day"]}, component="shared", wrt="day")
     assert_allclose(summary["mean"], CASE.reference().mean(NEW, ["shared"], "day"), atol=1e-6)
@@ -293,6 +310,23 @@ def test_set_data_is_right_for_y_and_an_error_for_x(kind):
             ):
                 with pytest.raises(pgp.InputError, match="set_data"):
                     use()
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize(
+    "f", [GP("f", basis=bases.Fourier(5, 2)), GP("f", kernel=kernels.ExpQuad(0.1))]
+)
+def test_sampling_a_latent_gp_after_set_data_says_why_it_cannot(f, centered):
+    models = []
+    for live in (False, True):
+        with pm.Model() as model:
+            f.latent("F", pm.Data("x", X) if live else X, centered=centered)
+        models.append(model)
+    point = np.linspace(-1, 1, model.free_RVs[0].type.shape[0])
+    assert_allclose(*(logp_and_gradient(model)(point)[0] for model in models))
+    with model, pytest.raises(pgp.InputError, match="set_data"):
+        pm.set_data({"x": X + 1})
+        pm.sample(progressbar=False)
 
 
 def test_a_basis_too_coarse_for_the_fitted_lengthscales_warns_unasked():

@@ -96,8 +96,7 @@ class Moments(Factored):
     def _through_weights(
         self, new: Rows, names: Names, n: int, rng: np.random.Generator
     ) -> dict[str, Array]:
-        root = self.weights.root
-        weights = self.weights.mean[:, None] + root @ rng.standard_normal((root.shape[1], n))
+        weights = self.weights.draw(n, rng)
         values = {name: self._from_data(new, [name], weights, None) for name in names}
         for term in self.terms:
             if term.name in names and term.by and not (known := new.groups(term.by).known).all():

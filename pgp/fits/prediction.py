@@ -1,6 +1,6 @@
 """Draws and summaries at new inputs, over the posterior draws."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from pgp.conditioning.mixture import mixture_summary
+from pgp.conditioning.moments import Moments
 from pgp.core.arrays import Array, Value, ndim
-from pgp.core.limits import require_memory
+from pgp.core.limits import chunks, require_memory
 from pgp.errors import InputError
 from pgp.fits.fit import Fit
 from pgp.fits.trace import Draw
@@ -76,10 +77,42 @@ def draw_components(
     size = (len(names) + 3) * len(draws) * len(new)
     require_memory(size, "These predictions", "Thin them with draws=, or use summary.")
     values = {name: np.empty((len(draws), len(new))) for name in names}
-    for k, (_, conditional) in enumerate(fit.each(draws, "Predicting", progressbar)):
+    conditionals = (conditional for _, conditional in fit.each(draws, "Predicting", progressbar))
+    if _has_fixed_features(fit, new):
+        _draw_through_weights(conditionals, new, rng, values)
+        return values
+    for k, conditional in enumerate(conditionals):
         for name, drawn in conditional.draws(new, names, 1, rng).items():
             values[name][k] = drawn[:, 0]
     return values
+
+
+def _has_fixed_features(fit: Fit, new: Rows) -> bool:
+    """Whether F at the new rows is one matrix times the weights, in every posterior draw."""
+    if not isinstance(fit.site, ObservedSite):
+        return False
+    layout, groupings = fit.site.problem.layout, {term.by for term in fit.site.problem.terms}
+    fixed = not layout.inside and all(part.finite and part.fixed for part in layout.parts)
+    return fixed and all(new.groups(by).known.all() for by in groupings if by)
+
+
+def _draw_through_weights(
+    conditionals: Iterable[Moments], new: Rows, rng: np.random.Generator, values: dict[str, Array]
+) -> None:
+    """Fill `values` by one matrix product for all the draws."""
+    drawn = []
+    for k, conditional in enumerate(conditionals):
+        loaded = conditional.low_rank
+        drawn.append(conditional.weights.draw(1, rng)[:, 0] * np.concatenate(loaded.loadings))
+        for component in conditional.components:
+            if component.name in values:
+                values[component.name][k] = component.mean_at(new)
+    coefficients = np.array(drawn)
+    for part, term, columns in zip(loaded.parts, loaded.terms, loaded.columns, strict=True):
+        for rows in chunks(len(new), max(coefficients.shape)) if term.name in values else ():
+            values[term.name][:, rows] += (
+                coefficients[:, columns] @ part.features(term, new, rows).T
+            )
 
 
 def add_noise(total: Array, noise: Noise, draws: Sequence[Draw], rng: np.random.Generator) -> Array:

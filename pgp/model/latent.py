@@ -14,7 +14,7 @@ from pgp.core.limits import require_memory
 from pgp.errors import NotMercerError
 from pgp.inputs import Table
 from pgp.model import declaration
-from pgp.model.variable import Law, Watched, guarded
+from pgp.model.variable import Law, Watched, centred_normal, guarded
 from pgp.plan.latent import LatentLayout
 from pgp.plan.sites import GRID_VALUES, VALUES, WEIGHTS, LatentSite, Piece, Registry
 from pgp.solvers.base import Structure
@@ -101,11 +101,12 @@ class _Weights:
                 declaration.add_dimension(model, wanted, range(self.width), f"{wanted}_index")
             )
         shape = tuple(len(model.coords[dim]) for dim in dims)
-        mean = guarded(0.0, self.table.watched)
         if not self.centered:
-            return pm.Normal(self.names[0], mean, dims=dims, shape=shape)
+            weights = centred_normal(1.0, shape, self.table.watched)
+            return model.register_rv(weights, self.names[0], dims=tuple(dims))
         scale = pt.maximum(abs(scale), 1e-150)  # a spectrum may underflow
-        coefficients = pm.Normal(self.names[1], mean, scale, dims=dims, shape=shape)
+        coefficients = centred_normal(scale, shape, self.table.watched)
+        coefficients = model.register_rv(coefficients, self.names[1], dims=tuple(dims))
         return pm.Deterministic(self.names[0], coefficients / scale, dims=dims)
 
 
@@ -140,9 +141,8 @@ class _Values:
         else:
             # A factorisation that fails makes this scale invalid: logp is −inf, and drawing raises.
             sd = pt.where(pt.isnan(nuggets.sum()), -1.0, 1.0) if self.may_fail else 1.0
-            white = pm.Normal(
-                self.names[0], guarded(0.0, self.table.watched), sd, dims=dims, shape=(size,)
-            )
+            white = centred_normal(sd, (size,), self.table.watched)
+            white = model.register_rv(white, self.names[0], dims=dims)
             values, nuggets = structure.colour(ingredients, white)
         on_grid = isinstance(structure, Kronecker)
         piece = Piece(

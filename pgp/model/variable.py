@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.logprob.abstract import _logprob
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.random.basic import NormalRV
 
 from pgp.core.arrays import Array, Value, is_tensor
 from pgp.core.tree import rewrite, tensors_in
@@ -88,6 +90,28 @@ def _log_density(
 @_support_point.register(GaussianProcessRV)
 def _start(op: GaussianProcessRV, rv: Any, *_: Any) -> Any:
     return pt.zeros(op.law.length)
+
+
+class _WatchingNormalRV(NormalRV):
+    watched: Watched = ()
+
+
+@_logprob.register(_WatchingNormalRV)
+def _normal_density(
+    op: _WatchingNormalRV, values: Sequence[Any], rng: Any, size: Any, mean: Any, sd: Any, **_: Any
+) -> Any:
+    require_unchanged(op.watched)
+    return pm.Normal.logp(values[0], mean, sd)
+
+
+def centred_normal(sd: Value, shape: tuple[int, ...], watched: Watched) -> Any:
+    """An unregistered N(0, sd²), which refuses to be sampled if any `pm.Data` has changed."""
+    plain = pm.Normal.dist(guarded(0.0, watched), sd, shape=shape)
+    if not watched:
+        return plain
+    op = _WatchingNormalRV(dtype=plain.dtype)
+    op.watched = watched
+    return op.make_node(*plain.owner.inputs).outputs[1]
 
 
 def require_unchanged(watched: Watched) -> None:

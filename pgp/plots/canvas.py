@@ -77,7 +77,10 @@ def label_axis(axis: Any, rows: Rows, key: Key) -> None:
     from matplotlib import dates
 
     kind = rows.kind(key)
-    axis.set_label_text(name_of(key) + " (days)" * (kind == DURATIONS))
+    table = rows
+    while not isinstance(table, Table):
+        table = table.parent
+    axis.set_label_text((table.reference.alias or name_of(key)) + " (days)" * (kind == DURATIONS))
     if kind not in (NUMBERS, DURATIONS):
         axis.set_major_formatter(dates.ConciseDateFormatter(axis.get_major_locator()))
 

@@ -101,6 +101,10 @@ class WeightPosterior:
             mean, q[:, rank:], np.ones(len(mean) - rank), logdet, (coordinates**2).sum(), rank
         )
 
+    def draw(self, n: int, rng: np.random.Generator) -> Array:
+        """(K, n) draws, where no sign is negative."""
+        return self.mean[:, None] + self.root @ rng.standard_normal((self.root.shape[1], n))
+
     def spread(self, values: Array) -> Array:
         """The covariance times `values`."""
         return (self.root * self.signs) @ (self.root.T @ values)
