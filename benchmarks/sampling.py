@@ -81,7 +81,7 @@ def two_chains():
                 partial(_one_chain, draws),
                 partial(_run, _FORKED[0], 2, *draws),
                 partial(pool.map, _one_chain, [draws, draws], chunksize=1),
-                budget=120,
+                budget=75,
             )
         yield Row(
             f"Two chains against one: {name}",

@@ -43,7 +43,10 @@ def weighed(
     else:
         lapack.gram(design, tape, n, k)
     lapack.apply(design, z, tape[2 * k * k :], n, k, 1)
-    deviance = algebra.solve(tape, prior, weights)
+    if prior.ndim == 2:
+        deviance = algebra.solve_correlated(tape, prior, weights)
+    else:
+        deviance = algebra.solve_independent(tape, prior, weights)
     if math.isnan(deviance):
         stacked = np.empty((k + 1) * (n + k))
         fill(stacked, 0.0)
@@ -51,7 +54,10 @@ def weighed(
         for j in range(k):
             for i in range(n):
                 stacked[j * (n + k) + i] = design[i, j]
-        deviance = algebra.solve_by_rotation(tape, prior, weights, stacked)
+        if prior.ndim == 2:
+            deviance = algebra.rotate_correlated(tape, prior, weights, stacked)
+        else:
+            deviance = algebra.rotate_independent(tape, prior, weights, stacked)
     deviance += _residual(design, z, weights, residual)
     return deviance if math.isfinite(deviance) else math.inf, tape, weights, residual
 

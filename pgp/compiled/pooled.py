@@ -121,11 +121,17 @@ def pooled_blocks(
     for i in range(len(residual)):
         totals[place[i]] += residual[i]
     _reduce(factors, totals, sizes, tiles, pools, columns, k, white, work, tape, np.False_)
-    part = algebra.solve(tape, prior, weights)
+    if prior.ndim == 2:
+        part = algebra.solve_correlated(tape, prior, weights)
+    else:
+        part = algebra.solve_independent(tape, prior, weights)
     if math.isnan(part):
         stacked = np.empty((k + 1) * (rows + k))
         _reduce(factors, totals, sizes, tiles, pools, columns, k, white, work, stacked, np.True_)
-        part = algebra.solve_by_rotation(tape, prior, weights, stacked)
+        if prior.ndim == 2:
+            part = algebra.rotate_correlated(tape, prior, weights, stacked)
+        else:
+            part = algebra.rotate_independent(tape, prior, weights, stacked)
     _fit(weights, sizes, tiles, pools, columns, work, totals)
     square, row = 0, 0
     for p in range(len(sizes)):

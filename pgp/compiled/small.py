@@ -1,7 +1,7 @@
-"""Linear algebra on many blocks: loops for small ones, and `pgp.compiled.lapack` for the rest.
+"""Linear algebra in loops for small matrices, and through `pgp.compiled.lapack` for the rest.
 
-Each OpenBLAS call takes a lock that all threads share, so chains that make thousands of short
-calls a gradient would take turns instead of running side by side. The functions here do what
+Each OpenBLAS call takes a lock and a buffer that all threads share, so chains that make short
+calls would slow each other down. The functions here do what
 their namesakes there do.
 """
 
@@ -14,7 +14,7 @@ from pgp.compiled.tile import LANES, ROWS, write_tile
 from pgp.core.arrays import Array
 
 SMALL = 32
-_FEW_PRODUCTS = 50_000
+_FEW_PRODUCTS, _QUICK_FACTOR = 50_000, 96
 _SLOW_INVERSE = 160  # up to this size, LAPACK inverts a column at a time, more slowly than loops
 
 
@@ -42,10 +42,10 @@ def _add_rows(
         _add(sign * weights[k * step], at(rows, k * stride), target, size)
 
 
-@inner
+@inner_sum
 def cholesky(matrix: Array, n: int) -> bool:
     """Replace the lower triangle by its Cholesky factor L, and say whether that worked."""
-    if n > SMALL:
+    if n > _QUICK_FACTOR:
         return lapack.cholesky(matrix, n)
     for j in range(n):
         own, pivot = at(matrix, j * n), 1.0
@@ -78,6 +78,41 @@ def solve_triangle(factor: Array, values: Array, n: int, m: int, transpose: int)
         pivot = 1 / diagonal[0]
         for c in range(m):
             row[c] *= pivot
+
+
+@inner_sum
+def solve_vector(factor: Array, values: Array, n: int, transpose: int) -> None:
+    """Replace a vector v by L⁻¹v or L⁻ᵀv."""
+    vector = at(values, 0)
+    for done in range(n):
+        i = n - 1 - done if transpose else done
+        row, entry = at(factor, i * n), vector[i]
+        for j in range(0 if transpose else i):
+            entry -= row[j] * vector[j]
+        vector[i] = entry = entry / row[i]
+        for j in range(i if transpose else 0):
+            vector[j] -= entry * row[j]
+
+
+@inner
+def solve_rows(matrix: Array, values: Array, n: int, m: int, pivots: Array) -> bool:
+    """Replace the m × n matrix B by BA⁻¹, and A's diagonal by its pivots."""
+    if n > SMALL:
+        return lapack.solve_rows(matrix, values, n, m, pivots)
+    for p in range(n):
+        own, best = at(matrix, p * n), p
+        for j in range(p + 1, n):
+            best = j if abs(own[j]) > abs(own[best]) else best
+        if own[best] == 0:
+            return False
+        pivots[p], own[p], own[best] = best + 1, own[best], own[p]
+        scale = 1 / own[p]
+        for i in range(p + 1, n + m):
+            row = at(matrix, i * n) if i < n else at(values, (i - n) * n)
+            weight, row[best] = row[best] * scale, row[p]
+            _add(-weight, own, row, n)
+            row[p] = weight
+    return True
 
 
 @inner

@@ -9,7 +9,8 @@ entries. It starts with the lower triangle of WᵀW and ends with Wᵀz, and the
   of C, which may be singular or indefinite.
 
 The solves write the weights' posterior mean, and return the deviance less |z − Ww|². Callers sum
-that from the residuals, since zᵀz − uᵀu would cancel.
+that from the residuals, since zᵀz − uᵀu would cancel. A `solve_` returns NaN if forming WᵀW has
+cost too many digits. A `rotate_` then starts from `stacked`: [W, z]ᵀ, with K more columns of zeros.
 """
 
 import math
@@ -30,7 +31,7 @@ _TINY = 2.0**-400
 def _from_half_solved(tape: Array, scale: Array, weights: Array) -> float:
     k = len(scale)
     mean = tape[2 * k * k :]
-    lapack.solve_triangle(tape, mean, k, 1, 1)
+    small.solve_vector(tape, mean, k, 1)
     deviance = log_determinant(tape, k)
     for i in range(k):
         weights[i] = mean[i] * scale[i]
@@ -39,7 +40,8 @@ def _from_half_solved(tape: Array, scale: Array, weights: Array) -> float:
 
 
 @inner
-def _solve_independent(tape: Array, scale: Array, weights: Array) -> float:
+def solve_independent(tape: Array, scale: Array, weights: Array) -> float:
+    """By a Cholesky factor of the precision."""
     k = len(scale)
     mean = tape[2 * k * k :]
     for i in range(k):
@@ -48,17 +50,18 @@ def _solve_independent(tape: Array, scale: Array, weights: Array) -> float:
             row[j] *= own * scale[j]
         row[i] += 1.0
         weights[i], mean[i] = row[i], mean[i] * own
-    accurate = lapack.cholesky(tape, k)
+    accurate = small.cholesky(tape, k)
     for i in range(k):
         accurate = accurate and tape[i * k + i] ** 2 > _LEAST_PIVOT * weights[i]
     if not accurate:
         return math.nan
-    lapack.solve_triangle(tape, mean, k, 1, 0)
+    small.solve_vector(tape, mean, k, 0)
     return _from_half_solved(tape, scale, weights)
 
 
 @allocating
-def _rotate_independent(tape: Array, scale: Array, weights: Array, stacked: Array) -> float:
+def rotate_independent(tape: Array, scale: Array, weights: Array, stacked: Array) -> float:
+    """The same factor, from an orthogonal factorisation of [W scale, z; I, 0]."""
     k = len(scale)
     width = len(stacked) // (k + 1)
     for j in range(k):
@@ -75,7 +78,8 @@ def _rotate_independent(tape: Array, scale: Array, weights: Array, stacked: Arra
 
 
 @allocating
-def _solve_correlated(tape: Array, covariance: Array, weights: Array) -> float:
+def solve_correlated(tape: Array, covariance: Array, weights: Array) -> float:
+    """By elimination on A."""
     k = len(covariance)
     system, pivots, dual = np.empty(k * k), np.empty(k, dtype=np.int32), tape[2 * k * k :]
     diagonal = np.empty(k)
@@ -84,10 +88,12 @@ def _solve_correlated(tape: Array, covariance: Array, weights: Array) -> float:
         tape[(k + i) * k + i], diagonal[i] = 1.0, tape[i * k + i]
         for j in range(i):
             tape[j * k + i] = tape[i * k + j]
-    lapack.multiply(covariance, tape, system, k, k, k, 0)
+    small.multiply(covariance, tape, system, k, k, k)
     for i in range(k):
         system[i * k + i] += 1.0
-    accurate, positive, deviance = lapack.solve_rows(system, tape, k, 2 * k + 1, pivots), True, 0.0
+    if not small.solve_rows(system, tape, k, 2 * k + 1, pivots):
+        return math.nan
+    accurate, positive, deviance = True, True, 0.0
     lapack.apply(covariance, dual, weights, k, k, 0)
     for i in range(k):
         positive = positive != ((pivots[i] != i + 1) != (system[i * k + i] < 0))
@@ -100,7 +106,7 @@ def _solve_correlated(tape: Array, covariance: Array, weights: Array) -> float:
 
 
 @allocating
-def _rotate_correlated(tape: Array, covariance: Array, weights: Array, stacked: Array) -> float:
+def rotate_correlated(tape: Array, covariance: Array, weights: Array, stacked: Array) -> float:
     """Rotates the data to K + 1 rows R, and factors I + R C Rᵀ.
 
     Pivoting on the columns' prior sizes confines the large ones to the first rows, where they
@@ -147,22 +153,6 @@ def _rotate_correlated(tape: Array, covariance: Array, weights: Array, stacked: 
     return deviance
 
 
-@allocating
-def solve(tape: Array, prior: Array, weights: Array) -> float:
-    """From WᵀW and Wᵀz. Returns NaN if the answer needs `solve_by_rotation`."""
-    if prior.ndim == 1:
-        return _solve_independent(tape, prior, weights)
-    return _solve_correlated(tape, prior, weights)
-
-
-@allocating
-def solve_by_rotation(tape: Array, prior: Array, weights: Array, stacked: Array) -> float:
-    """Without forming WᵀW. `stacked` is [W, z]ᵀ, with K more columns of zeros."""
-    if prior.ndim == 1:
-        return _rotate_independent(tape, prior, weights, stacked)
-    return _rotate_correlated(tape, prior, weights, stacked)
-
-
 @inner
 def independent_adjoint(
     tape: Array, scale: Array, seed: float, d_scale: Array, spread: Array, wants_spread: bool
@@ -196,4 +186,4 @@ def correlated_adjoint(
     for i in range(k):
         for j in range(k):
             d_covariance[i * k + j] = seed * (tape[i * k + j] - dual[i] * dual[j])
-    lapack.multiply(tape[k * k :], covariance, spread, k, k, k, 0)
+    small.multiply(tape[k * k :], covariance, spread, k, k, k)
