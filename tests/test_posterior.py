@@ -82,6 +82,12 @@ def test_predictions_from_fixed_features_follow_each_draw(wrt, monkeypatch):
         assert_gaussian_moments(found, mean, truth.cov(new, ["line"], wrt=wrt))
 
 
+def test_predicting_one_basis_needs_no_labels_of_another():
+    fit = repeated(observed_model(CASES["basis"]), 2)
+    alone, labelled = (fit.predict(x, component="line", random_seed=0) for x in (NEW[["t"]], NEW))
+    assert_allclose(alone["total"], labelled["total"])
+
+
 def test_the_population_curve_needs_no_labels(model):
     summary = repeated(model, 1).summary({"day": NEW["day"]}, component="shared", wrt="day")
     assert_allclose(summary["mean"], CASE.reference().mean(NEW, ["shared"], "day"), atol=1e-6)

@@ -81,6 +81,7 @@ CASES = {
     "chains with noise by row": case_of("state_space", _chains(), chain, noise=by_row),
     "chains and a basis": case_of("state_space", _chains(), chain, basis),
     "one block and a basis": case_of("auto", _chains()[:150], shared, basis),
+    "many distinct inputs": case_of("low_rank", _sizes()[:60], shared),
     "groups and a kernel": case_of("blocks", _groups(), block, shared),
     "groups and a basis": case_of("blocks", _groups(), block, basis),
     "groups and items": case_of("blocks", _groups(), block, items),

@@ -141,3 +141,13 @@ def test_a_sum_to_zero_that_only_tiny_noise_can_miss():
         assert np.isfinite(post.logp)
     with pytest.raises(pgp.InputError, match="larger sigma"):
         post.loo()
+
+
+def test_data_that_contradict_a_sum_to_zero_under_tiny_noise():
+    f = GP("f", kernel=kernels.Matern32(1.0, on="t"), by="id", sum_to_zero=True)
+    centred = (NOISE.reshape(3, 4) - NOISE.reshape(3, 4).mean(axis=0)).ravel()
+    assert_allclose(
+        f.condition(TABLE, NOISE, 1e-4, solver="blocks").mean(TABLE), centred, atol=1e-6
+    )
+    with pytest.warns(UserWarning, match="means have few or no correct digits"):
+        f.condition(TABLE, NOISE, 1e-7, solver="blocks")

@@ -1,8 +1,7 @@
 """Linear algebra in loops for small matrices, and through `pgp.compiled.lapack` for the rest.
 
 Each OpenBLAS call takes a lock and a buffer that all threads share, so chains that make short
-calls would slow each other down. The functions here do what
-their namesakes there do.
+calls would slow each other down. The functions here do what their namesakes there do.
 """
 
 import math

@@ -35,6 +35,13 @@ class Factored:
         if self.solver.dropped:
             self.solver.check(self.residual, Describer(self.rows.index))
         self.weights, self._logdet = self._weigh()
+        # What a negative weight takes away, the structure first adds, so its rounding remains.
+        if EPSILON * np.abs(self.weights.mean[self.low_rank.signs < 0]).max(initial=0) > 1e-4:
+            warn(
+                "The groups' average is far from zero, and sum_to_zero leaves it to a tiny sigma, "
+                "so the means have few or no correct digits. Add a shared component, or use a "
+                "larger sigma."
+            )
 
     @cached_property
     def residual(self) -> Array:

@@ -37,7 +37,7 @@ def leave_rows_out(fit: Factored, rng: np.random.Generator) -> HeldOut:
     with np.errstate(divide="ignore", invalid="ignore"):
         miss, variance = fit.alpha / precision, 1 / precision
     for row in np.flatnonzero(precision < _CANCELLED * structured):
-        factor, (miss[row],) = _refitted_with_structure(fit, np.array([row]))
+        factor, (miss[row],) = _refitted_by_offsets(fit, np.array([row]))
         variance[row] = factor[0, 0] ** 2
     if not (variance > 0).all() or not np.isfinite(variance).all():
         raise InputError(_TOO_SMALL)
@@ -71,7 +71,7 @@ def _with_structure(fit: Factored, rows: Array, pulls: Array, white: Array) -> G
     share = solve_lower(structured, pulls)
     kept = np.eye(len(rows)) - (share * fit.weights.signs) @ share.T
     if pulls.size and np.linalg.eigvalsh(kept)[0] < _CANCELLED:
-        factor, miss = _refitted_with_structure(fit, rows)
+        factor, miss = _refitted_by_offsets(fit, rows)
         quadratic = (solve_lower(factor, miss[:, None]) ** 2).sum()
         return np.log(factor.diagonal() ** 2).sum(), quadratic, miss, factor @ white
     factor = structured @ _factor(kept) if pulls.size else structured
@@ -109,7 +109,7 @@ def _refitted(fit: Factored, rows: Array) -> tuple[Array, Array, Array]:
     return features, posterior.root, fit.residual[rows] - features @ posterior.mean
 
 
-def _refitted_with_structure(fit: Factored, rows: Array) -> tuple[Array, Array]:
+def _refitted_by_offsets(fit: Factored, rows: Array) -> tuple[Array, Array]:
     """For rows that alone settle a weight: their covariance's Cholesky factor, and their miss.
 
     Giving each row a free offset takes it out of the fit, and needs no new factor of S.
@@ -125,9 +125,8 @@ def _refitted_with_structure(fit: Factored, rows: Array) -> tuple[Array, Array]:
     spread, adds = own[:, :-1] @ posterior.root, posterior.signs > 0
     factor = triangle(np.vstack([spread[:, adds].T, given_weights])).T
     taken = solve_lower(factor, spread[:, ~adds])
-    return factor @ _factor(np.eye(size) - taken @ taken.T), own[:, -1] - own[
-        :, :-1
-    ] @ posterior.mean
+    miss = own[:, -1] - own[:, :-1] @ posterior.mean
+    return factor @ _factor(np.eye(size) - taken @ taken.T), miss
 
 
 def _factor(matrix: Array) -> Array:

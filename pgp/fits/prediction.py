@@ -78,7 +78,7 @@ def draw_components(
     require_memory(size, "These predictions", "Thin them with draws=, or use summary.")
     values = {name: np.empty((len(draws), len(new))) for name in names}
     conditionals = (conditional for _, conditional in fit.each(draws, "Predicting", progressbar))
-    if _has_fixed_features(fit, new):
+    if _has_fixed_features(fit, new, names):
         _draw_through_weights(conditionals, new, rng, values)
         return values
     for k, conditional in enumerate(conditionals):
@@ -87,11 +87,12 @@ def draw_components(
     return values
 
 
-def _has_fixed_features(fit: Fit, new: Rows) -> bool:
+def _has_fixed_features(fit: Fit, new: Rows, names: Sequence[str]) -> bool:
     """Whether F at the new rows is one matrix times the weights, in every posterior draw."""
     if not isinstance(fit.site, ObservedSite):
         return False
-    layout, groupings = fit.site.problem.layout, {term.by for term in fit.site.problem.terms}
+    layout = fit.site.problem.layout
+    groupings = {term.by for term in fit.site.problem.terms if term.name in names}
     fixed = not layout.inside and all(part.finite and part.fixed for part in layout.parts)
     return fixed and all(new.groups(by).known.all() for by in groupings if by)
 
