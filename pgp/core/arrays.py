@@ -11,8 +11,9 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
 type Array = np.ndarray[Any, Any]
-type Value = Any
-"""A number, a NumPy array or a PyTensor variable."""
+type Tensor = pt.TensorVariable
+type Value = Array | Tensor
+"""Numbers, or a graph that computes them. A float may stand for an array with no axes."""
 
 LOG_2PI = float(np.log(2 * np.pi))
 EPSILON = float(np.finfo(float).eps)

@@ -57,6 +57,11 @@ class Rows:
     def __len__(self) -> int:
         return self.length
 
+    @property
+    def pointwise(self) -> bool:
+        """Whether every row stands for F at a point, rather than for a slope or an average."""
+        return self.wrt is None
+
     def keys(self, on: On) -> tuple[Key, ...]:
         """The columns that `on` selects."""
         return self.parent.keys(on)

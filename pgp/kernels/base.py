@@ -38,6 +38,16 @@ class Jet(NamedTuple):
         )
 
 
+class RadialForm(NamedTuple):
+    """A kernel as sd² times a standard profile of the scaled distance between fixed points."""
+
+    order: int
+    """0 for the squared exponential, and ν + ½ for a Matérn profile."""
+    columns: list[Array]
+    lengthscales: list[Value]
+    sd: Value
+
+
 class Kernel(Node):
     """A covariance function. Call it, add it, multiply it, or pass it to `pgp.GP`.
 
@@ -135,6 +145,10 @@ class Kernel(Node):
     def factors(self, rows: Rows) -> tuple["Kernel", ...]:
         """Kernels whose product this is, split by column as far as the formula allows."""
         return (self,)
+
+    def radial_form(self, rows: Rows) -> RadialForm | None:
+        """The form that fused loops evaluate, if the kernel has it on these rows."""
+        return None
 
     def state_space(self, rows: Rows) -> tuple[int, Key, Value] | None:
         """For a Markov kernel: its order, column and rate. Order 0 is Brownian, with its origin."""

@@ -12,8 +12,16 @@ from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace
 from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
-from pgp.kernels.base import Jet, Kernel, at_pairs
-from pgp.parameters.values import NON_NEGATIVE, POSITIVE, length, number, parameter, per_column
+from pgp.kernels.base import Jet, Kernel, RadialForm, at_pairs
+from pgp.parameters.values import (
+    NON_NEGATIVE,
+    POSITIVE,
+    PerGroup,
+    length,
+    number,
+    parameter,
+    per_column,
+)
 
 _FAR = 1e3  # exp(−r) is 0 by then, and capping r keeps inf × 0 out
 
@@ -23,6 +31,7 @@ class RadialKernel(Kernel):
 
     ls: Value
     timed: tuple[int, ...]
+    order: int | None = None
     shown: tuple[str, ...] = ("ls", "sd")
 
     def __init__(self, ls: Any, sd: Any = 1.0, *, on: Any = None) -> None:
@@ -47,6 +56,13 @@ class RadialKernel(Kernel):
         return Jet(
             variance * self.profile(r), left, -left, variance * (decay - bend * lag**2) / ls**2
         )
+
+    def radial_form(self, rows: Rows) -> RadialForm | None:
+        lengthscales = self.lengthscales(rows)
+        by_group = any(isinstance(value, PerGroup) for value in (*lengthscales, self.sd))
+        if self.order is None or by_group or not rows.pointwise:
+            return None
+        return RadialForm(self.order, rows.columns(self.on), lengthscales, self.sd)
 
     def profile(self, r: Value) -> Value:
         """The correlation at distance `r`."""
@@ -89,6 +105,8 @@ class ExpQuad(RadialKernel):
     on : str, int or list, optional
         The input columns.
     """
+
+    order = 0
 
     def profile(self, r: Value) -> Value:
         return namespace(r).exp(-0.5 * r**2)

@@ -1,0 +1,254 @@
+"""The two interfaces: a covariance K laid out for some rows, and K + noise factorised.
+
+Matrices of values are (rows, m). A method that takes a `Value` works on arrays and on tensors, with
+a pullback that is right for any cotangent. One that takes an `Array` needs numbers throughout.
+"""
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from scipy import sparse
+
+from pgp.core.arrays import LOG_2PI, Array, Value, namespace, spread
+from pgp.core.limits import chunks
+from pgp.covariance.cells import Cells
+from pgp.inputs import Pairs, Rows, Stacked
+from pgp.parameters.binding import Bind
+from pgp.terms import Term, total_covariance
+
+type Names = Collection[str]
+"""The components whose sum is asked about."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Floating-point operations for a gradient, and the numbers held at once."""
+
+    flops: float = 0.0
+    entries: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.flops + other.flops, self.entries + other.entries)
+
+
+@dataclass(frozen=True)
+class Reparameterised:
+    """F as a function of a vector z, with a density for z under which F has its prior."""
+
+    values: Value
+    """F at each row."""
+    latents: tuple[Value, ...]
+    """A vector for each of `Covariance.latents`, from which F follows."""
+    log_density: Value
+
+
+class Simulator(Protocol):
+    """Draws terms from their priors, through whichever structure is cheapest on the given rows."""
+
+    rng: np.random.Generator
+
+    def __call__(self, term: Term, rows: Rows, n: int) -> Array:
+        """(rows, n) draws about zero."""
+
+
+class Covariance:
+    """The covariance K of the sum of `terms` at `rows`. Hyperparameters may be tensors."""
+
+    name: str
+    """What `Plan.solver` calls it."""
+    reason: str
+    """The structure that was found, in words."""
+    terms: tuple[Term, ...]
+    rows: Rows
+    root_size: int
+    """The number of columns of the root."""
+
+    def bind(self, bind: Bind) -> Self:
+        """The same layout with a posterior draw's hyperparameters.
+
+        The copy is shallow, so whatever the layout works out late belongs in an object of its own.
+        """
+        bound = copy.copy(self)
+        bound.terms = bind(self.terms)
+        return bound
+
+    def cost(self, columns: int = 1) -> Cost:
+        """What a gradient costs, with this many columns of values."""
+        raise NotImplementedError
+
+    def factor(self, noise: Value) -> "Factor":
+        """K + diag(noise), for one variance or one a row. A tensor anywhere gives graphs."""
+        raise NotImplementedError
+
+    def root_times(self, white: Value) -> Value:
+        """Rz for (root_size, m) values, where RRᵀ is K with its `nuggets`. R is smooth in θ."""
+        raise NotImplementedError
+
+    def nuggets(self) -> Value:
+        """The variance that the root adds to each row: 0 unless K is nearly singular.
+
+        It is NaN if K is not positive semi-definite.
+        """
+        raise NotImplementedError
+
+    def root_factor(self, nuggets: Value) -> "Factor":
+        """RRᵀ, factorised."""
+        return self.factor(nuggets)
+
+    def draw(self, n: int, rng: np.random.Generator) -> Array:
+        """(rows, n) draws from N(0, K)."""
+        return self.root_times(rng.standard_normal((self.root_size, n)))
+
+    @property
+    def latents(self) -> tuple["Covariance", ...]:
+        """Independent parts of K, each of whose values `reparameterise` gives separately."""
+        return (self,)
+
+    def from_latents(self, latents: Sequence[Value]) -> Value:
+        """F at each row, from a vector for each of `latents`."""
+        return latents[0]
+
+    @property
+    def white_size(self) -> int:
+        """The length of z in `reparameterise`."""
+        return self.root_size + len(self.rows)
+
+    def reparameterise(self, pseudo: Value, noise: Value, white: Value) -> Reparameterised:
+        """The map that makes z standard normal if the data are `pseudo` ~ N(F, noise).
+
+        This is Matheron's rule. Any pseudo-observations give an exact density.
+        """
+        noise = spread(noise, len(self.rows))
+        factor = self.factor(noise)
+        prior = self.root_times(white[: self.root_size, None])
+        centre = pseudo - noise**0.5 * white[self.root_size :]
+        values = centre - noise * factor.solve(centre[:, None] - prior)[:, 0]
+        stand_in = (namespace(noise).log(noise) + (pseudo - values) ** 2 / noise).sum()
+        deviance = factor.deviance(pseudo) - stand_in + (white**2).sum() + self.white_size * LOG_2PI
+        return Reparameterised(values, (values,), -0.5 * deviance)
+
+
+class Structure(Covariance):
+    """A covariance with an algebra of its own. Its `rows` are distinct inputs, in its own order."""
+
+    cells: Cells
+    """How the rows that it was offered map to its own."""
+
+    @classmethod
+    def offers(
+        cls, terms: Sequence[Term], rows: Rows, precisions: Array | None
+    ) -> Iterator["Structure"]:
+        """Each way in which some of `terms` have this structure on `rows`.
+
+        `precisions` are the rows' noise precisions up to a common factor (inf for no noise), or
+        None if they are not known in advance. Only `factor` depends on them.
+        """
+        raise NotImplementedError
+
+
+class Factor:
+    """S = K + diag(noise), factorised once.
+
+    If that fails, `logdet` and `deviance` are inf or NaN and the other results mean nothing.
+    """
+
+    covariance: Covariance
+    noise: Value
+    logdet: Value
+    least_pivot: float = 1.0
+    """The least share of its variance that a value kept given others: rounding grows as 1 / it."""
+    nullity: int = 0
+    """How many dimensions S lacks. `logdet` and S⁻¹ are then taken on its range."""
+
+    def solve(self, values: Value) -> Value:
+        """S⁻¹B."""
+        raise NotImplementedError
+
+    def quadratic(self, residual: Value) -> Value:
+        """rᵀS⁻¹r, for a vector r."""
+        raise NotImplementedError
+
+    def deviance(self, residual: Value) -> Value:
+        """`logdet` + `quadratic`, which a structure may differentiate in one pass."""
+        return self.logdet + self.quadratic(residual)
+
+    def gram(self, design: Value | sparse.csr_array) -> Value:
+        """DᵀS⁻¹D. A design that is no tensor is the same object at each call, and may be sparse."""
+        design = design.toarray() if isinstance(design, sparse.csr_array) else design
+        solved = self.solve(design)
+        return namespace(solved).dot(design.T, solved)
+
+    def whiten(self, values: Array) -> Array:
+        """Some W, linear in B, with WᵀW = BᵀS⁻¹B."""
+        raise NotImplementedError
+
+    def outside_range(self, values: Array) -> Array:
+        """The coordinates of B in an orthonormal basis of the null space of S."""
+        return np.zeros((0, values.shape[1]))
+
+    def inverse_diagonal(self) -> Array:
+        """The diagonal of S⁻¹. It is NaN where cancellation leaves too few digits."""
+        raise NotImplementedError
+
+    def inverse_blocks(self, groups: Sequence[Array]) -> Iterator[Array]:
+        """S⁻¹ on each set of rows in turn, with NaN as in `inverse_diagonal`."""
+        rows = np.arange(len(self.covariance.rows))[:, None]
+        for group in groups:
+            parts = chunks(len(group), len(rows))
+            yield np.hstack([self.solve((rows == group[part]) * 1.0)[group] for part in parts])
+
+    def mean(self, new: Rows, names: Names, values: Array) -> Array:
+        """K*S⁻¹B: the posterior mean at `new`, with each column of B as the data."""
+        solved = self.solve(values)
+        return np.vstack([cross @ solved for _, cross in self.crosses(new, names)])
+
+    def variance(self, new: Rows, names: Names) -> Array:
+        """The posterior variance at `new`."""
+        variance = np.array(total_covariance(self.terms_of(names), Pairs.diagonal(new)))
+        for part, cross in self.crosses(new, names):
+            variance[part] -= (self.whiten(cross.T) ** 2).sum(axis=0)
+        return variance
+
+    def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
+        """The posterior covariance at `new` of one sum of components with another."""
+        shared = self.terms_of(set(names) & set(others))
+        covariance = np.array(total_covariance(shared, Pairs.matrix(new)))
+        for part, cross in self.crosses(new, others):
+            covariance[:, part] -= self.mean(new, names, cross.T)
+        return covariance
+
+    def draw(self, new: Rows, names: Names, values: Array, simulate: Simulator) -> dict[str, Array]:
+        """A joint posterior draw of each component at `new`, for each column of B as the data.
+
+        This is Matheron's rule: a prior draw, plus the posterior mean of its misfit to the data.
+        """
+        rows = self.covariance.rows
+        both = rows_then(rows, new)
+        n = values.shape[1]
+        sd = np.sqrt(spread(self.noise, len(rows)))[:, None]
+        misfit = values - sd * simulate.rng.standard_normal(values.shape)
+        drawn = {term.name: np.zeros((len(new), n)) for term in self.terms_of(names)}
+        for term in self.covariance.terms:
+            prior = simulate(term, both if term.name in drawn else rows, n)
+            misfit -= prior[: len(rows)]
+            if term.name in drawn:
+                drawn[term.name] += prior[len(rows) :]
+        return {name: prior + self.mean(new, [name], misfit) for name, prior in drawn.items()}
+
+    def terms_of(self, names: Names) -> list[Term]:
+        """The covariance's terms that belong to these components."""
+        return [term for term in self.covariance.terms if term.name in names]
+
+    def crosses(self, new: Rows, names: Names) -> Iterator[tuple[slice, Array]]:
+        """K*, the prior covariance of `new` with the rows, in chunks of `new`."""
+        rows = self.covariance.rows
+        for part in chunks(len(new), 8 * len(rows)):
+            yield part, total_covariance(self.terms_of(names), Pairs.matrix(new.chunk(part), rows))
+
+
+def rows_then(rows: Rows, new: Rows) -> Rows:
+    """`rows` followed by `new`: the same object each time, so that its layouts are kept."""
+    return new.remember(("after", rows), lambda: Stacked(rows, new)) if len(rows) else new

@@ -1,0 +1,72 @@
+"""Square roots of covariance matrices that may be singular."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from pgp.core.arrays import EPSILON, Array
+from pgp.errors import NotMercerError
+
+MERCER_TOLERANCE = 1e-8
+
+
+@dataclass(frozen=True)
+class Root:
+    """K = F Fᵀ to rounding error. The rows `pivots` of `factor` are lower triangular."""
+
+    factor: Array
+    pivots: Array
+    tolerance: float
+    """The share of its variance below which what is left of a value counts as none."""
+
+    @classmethod
+    def of(cls, covariance: Array) -> "Root":
+        """A pivoted Cholesky factor, taken on the correlations so that units play no part."""
+        n, sd = len(covariance), np.sqrt(np.maximum(covariance.diagonal(), 0))
+        tolerance = (16 + n) * EPSILON
+        if not sd.any():
+            return cls(np.zeros((n, 0)), np.zeros(0, dtype=int), tolerance)
+        divisor = np.where(sd > 0, sd, np.inf)
+        correlation = covariance / divisor / divisor[:, None]
+        packed, order, rank, _ = lapack.dpstrf(correlation.T, tol=tolerance, lower=1, overwrite_a=1)
+        factor = np.empty((n, rank))
+        factor[order - 1] = np.tril(packed[:, :rank])
+        return cls(factor * sd[:, None], order[:rank] - 1, tolerance)
+
+    def whiten(self, values: Array) -> Array:
+        """The z with F z = B, from the rows of B at the pivots."""
+        return solve_lower(self.factor[self.pivots], values[self.pivots])
+
+
+def solve_lower(factor: Array, values: Array, transpose: bool = False) -> Array:
+    """L⁻¹B or L⁻ᵀB. It calls BLAS directly, since this runs for each posterior draw."""
+    if not values.size:
+        return np.zeros(values.shape)
+    if factor.flags.f_contiguous:
+        return blas.dtrsm(1.0, factor, values.T, side=1, lower=1, trans_a=not transpose).T
+    return blas.dtrsm(1.0, factor.T, values.T, side=1, lower=0, trans_a=transpose).T
+
+
+def triangle(matrix: Array) -> Array:
+    """The square R with RᵀR = BᵀB, by an orthogonal factorisation."""
+    rows, width = matrix.shape
+    square = np.zeros((width, width))
+    if rows:
+        packed = lapack.dgeqrt(min(rows, width, 16), matrix)[0]
+        square[:rows] = np.triu(packed[:width])
+    return square
+
+
+def require_mercer(covariance: Array, what: str) -> None:
+    """Raise unless the matrix is symmetric and has no eigenvalue below zero, up to rounding."""
+    size = np.abs(covariance).max(initial=0)
+    if np.abs(covariance - covariance.T).max(initial=0) > MERCER_TOLERANCE * size:
+        raise NotMercerError(f"{what} is not symmetric: k(x, x′) must equal k(x′, x). Correct it.")
+    shifted = covariance + MERCER_TOLERANCE * size * np.eye(len(covariance))
+    if size and lapack.dpotrf(shifted, overwrite_a=1)[1]:
+        raise NotMercerError(
+            f"{what} is not a Mercer kernel on these inputs: its matrix has the eigenvalue "
+            f"{np.linalg.eigvalsh(covariance)[0]:.8g}, a negative variance. Build it from sums and "
+            "products of valid kernels, or from a basis."
+        )
