@@ -115,6 +115,11 @@ class Term(Node):
         """The grouping across which the term is independent."""
         return self.by if self.coupling == INDEPENDENT else self.by[:-1]
 
+    @property
+    def centred(self) -> bool:
+        """Whether the groups sum to zero."""
+        return self.coupling == ZERO_SUM
+
     def independent(self) -> "Term":
         """The term without its constraint."""
         return self.replace(coupling=INDEPENDENT)
