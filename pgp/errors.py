@@ -22,7 +22,7 @@ class DomainError(ValueError):
     """An input lies outside the region on which a basis or kernel is defined."""
 
 
-class TooLargeError(ValueError):
+class TooLargeError(InputError):
     """A computation would not fit in the memory limit, or a basis in a reasonable size."""
 
 
