@@ -8,10 +8,14 @@ MODELS := mauna_loa chicks coal motorcycle pima births treering volcano
 export OMP_NUM_THREADS := 1
 export OPENBLAS_NUM_THREADS := 1
 
-.PHONY: demo test lint models notebooks docs bench mutants install-check
+.PHONY: demo demo-check test lint models models-check notebooks docs bench mutants install-check
 
 demo: $(VENV)/.base
 	$(BIN)/python models/mauna_loa.py
+
+# The demo as a newcomer gets it: in a new environment, with none of the extras.
+demo-check:
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && $(MAKE) demo VENV="$$folder/env"
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
@@ -24,6 +28,12 @@ lint: $(VENV)/.dev
 
 models: $(VENV)/.dev
 	set -e; for model in $(MODELS); do $(BIN)/python models/$$model.py; done
+
+# The demo is left to demo-check.
+models-check: $(VENV)/.dev
+	set -e; for model in $(filter-out mauna_loa,$(MODELS)); do \
+		$(BIN)/python models/$$model.py --quick; \
+	done
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python tools/run_notebooks.py
