@@ -1,0 +1,58 @@
+"""Bare pointers for the innermost loops of routines.
+
+Indexing an array tests for a negative index, and a small array lives in memory. Indexing a pointer
+tests nothing, and the compiler keeps what a `local` holds in registers. A pointer does not keep
+its array alive, so the caller must still use the array afterwards.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+type Pointer = Any
+
+_POINTER = types.CPointer(types.float64)
+
+
+@intrinsic
+def at(typing_context: Any, values: Any, offset: Any) -> Any:
+    """The place `offset` entries into a contiguous array of any shape, or past a pointer."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        start = arguments[0]
+        if isinstance(values, types.Array):
+            start = context.make_array(values)(context, builder, start).data
+        return builder.gep(start, [arguments[1]])
+
+    return _POINTER(values, types.intp), generate
+
+
+@intrinsic
+def local(typing_context: Any, state: Any, axes: Any) -> Any:
+    """A vector or matrix of zeros on the caller's stack, with each axis as long as the tuple."""
+    if not isinstance(axes, types.IntegerLiteral):
+        return None
+    size = len(state) ** axes.literal_value
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        room = cgutils.alloca_once(builder, context.get_value_type(types.float64), size=size)
+        cgutils.memset(builder, room, cgutils.intp_t(8 * size), 0)
+        return room
+
+    return _POINTER(state, axes), generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, pointer: Any) -> Any:
+    """Start loading an entry into the cache. An address outside its array does no harm."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # to read, soon, as data
+        kind = ir.FunctionType(ir.VoidType(), [arguments[0].type, *[cgutils.int32_t] * 3])
+        callee = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(callee, [arguments[0], *flags])
+
+    return types.none(pointer), generate
