@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.core.arrays import Array, Value, join
+from pgp.core.arrays import Array, Value, join, take
 from pgp.errors import InputError
 from pgp.inputs.columns import NUMBERS
 
@@ -43,15 +43,18 @@ class Groups:
 class Rows:
     """Checked inputs. This class passes every question to `parent`; subclasses change a few.
 
-    Where `wrt` is set, the rows marked by `differentiated` stand for the derivative of F by
-    that column rather than for F.
+    A row stands for F at its point, unless `slope_flags` or `widths` says otherwise. A kernel's own
+    methods ignore both; `pgp.kernels.functionals` applies them.
     """
 
-    wrt: Key | None = None
-    differentiated: Any = False
+    slope_flags: Mapping[Key, Any] = {}
+    """By column, which rows stand for F's derivative by it: True for all, or a flag for each."""
+    widths: Mapping[Key, Array] = {}
+    """By column, how far above its own value each row averages F. It is 0 for a point."""
 
     def __init__(self, parent: "Rows", length: int) -> None:
-        self.parent, self.length = parent, length
+        self.parent = parent
+        self.length = length
         self._memo: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
@@ -60,7 +63,32 @@ class Rows:
     @property
     def pointwise(self) -> bool:
         """Whether every row stands for F at a point, rather than for a slope or an average."""
-        return self.wrt is None
+        return not self.slope_flags and not self.widths
+
+    @property
+    def only_slopes(self) -> bool:
+        """Whether every row is a value, or a slope by the one column `wrt`."""
+        return len(self.slope_flags) <= 1 and not self.widths
+
+    @property
+    def wrt(self) -> Key | None:
+        """The column of the slopes. It describes the rows fully only if `only_slopes`."""
+        return next(iter(self.slope_flags), None)
+
+    @property
+    def differentiated(self) -> Any:
+        """Which rows are slopes by `wrt`: one flag for all, or one for each."""
+        return self.slope_flags.get(self.wrt, False)
+
+    @property
+    def constant_weight(self) -> Any:
+        """What each row makes of the function 1: 0 for a slope, else 1. A scalar or one a row."""
+        return 1.0 - sum(self.slope_flags.values())
+
+    def functionals(self) -> list[Array]:
+        """Columns that differ between two rows at one point if they stand for different things."""
+        flags = [flag for flag in self.slope_flags.values() if np.ndim(flag)]
+        return [*flags, *self.widths.values()]
 
     def keys(self, on: On) -> tuple[Key, ...]:
         """The columns that `on` selects."""
@@ -111,15 +139,23 @@ class Rows:
 
     def plain(self) -> "Rows":
         """The same rows, standing for F itself."""
-        return self if self.wrt is None else self.remember("plain", lambda: Rows(self, self.length))
+        return self if self.pointwise else self.remember("plain", lambda: Rows(self, self.length))
 
     def derivative(self, wrt: Key | None) -> "Rows":
         """The same rows, standing for the derivative by the column `wrt`."""
         if wrt is None:
             return self
+        if not self.pointwise:
+            raise InputError("These rows are slopes or averages already. Leave out wrt=.")
+        key = self.keys(as_keys(wrt, "wrt"))[0]
+        self.numbers(key)
+        return self.standing_for({key: True}, {})
+
+    def standing_for(self, slope_flags: Mapping[Key, Any], widths: Mapping[Key, Array]) -> "Rows":
+        """The same rows, with these functionals in place of their own."""
         rows = Rows(self, self.length)
-        rows.wrt, rows.differentiated = self.keys(as_keys(wrt, "wrt"))[0], True
-        rows.numbers(rows.wrt)
+        rows.slope_flags = slope_flags
+        rows.widths = widths
         return rows
 
 
@@ -127,9 +163,9 @@ class _Subset(Rows):
     def __init__(self, parent: Rows, index: Array | slice) -> None:
         length = len(range(len(parent))[index] if isinstance(index, slice) else index)
         super().__init__(parent, length)
-        self.index, self.wrt = index, parent.wrt
-        flags = parent.differentiated
-        self.differentiated = flags[index] if np.ndim(flags) else flags
+        self.index = index
+        self.slope_flags = {key: take(flag, index) for key, flag in parent.slope_flags.items()}
+        self.widths = {key: width[index] for key, width in parent.widths.items()}
 
     def numbers(self, key: Key) -> Value:
         return self.remember(("numbers", key), lambda: self.parent.numbers(key)[self.index])
@@ -147,9 +183,10 @@ class Stacked(Rows):
 
     def __init__(self, old: Rows, new: Rows) -> None:
         super().__init__(old, len(old) + len(new))
-        self.new, self.wrt = new, new.wrt
-        if new.wrt is not None:
-            self.differentiated = np.arange(len(self)) >= len(old)
+        self.new = new
+        lengths = [len(old), len(new)]
+        self.slope_flags = end_to_end([old.slope_flags, new.slope_flags], lengths, False)
+        self.widths = end_to_end([old.widths, new.widths], lengths, 0.0)
 
     def numbers(self, key: Key) -> Value:
         parts = (self.parent, self.new)
@@ -159,8 +196,20 @@ class Stacked(Rows):
         return self.parent.labels(key).append(self.new.labels(key))
 
     def groups(self, by: tuple[Key, ...]) -> Groups:
-        old, new = self.parent.groups(by), self.new.groups(by)
-        return Groups(np.concatenate([old.codes, new.codes]), old.levels)
+        old = self.parent.groups(by)
+        return Groups(np.concatenate([old.codes, self.new.groups(by).codes]), old.levels)
+
+
+def end_to_end(
+    sets: Sequence[Mapping[Key, Any]], lengths: Sequence[int], absent: Any
+) -> dict[Key, Array]:
+    """The `slope_flags` or `widths` of several sets of rows, joined."""
+    sized = list(zip(sets, lengths, strict=True))
+    return {
+        key: np.concatenate([np.broadcast_to(own.get(key, absent), n) for own, n in sized])
+        for columns in sets
+        for key in columns
+    }
 
 
 class Replaced(Rows):
@@ -173,8 +222,10 @@ class Replaced(Rows):
         groups: Mapping[tuple[Key, ...], Groups] | None = None,
     ) -> None:
         super().__init__(parent, len(parent))
-        self._numbers, self._groups = numbers or {}, groups or {}
-        self.wrt, self.differentiated = parent.wrt, parent.differentiated
+        self._numbers = numbers or {}
+        self._groups = groups or {}
+        self.slope_flags = parent.slope_flags
+        self.widths = parent.widths
 
     def numbers(self, key: Key) -> Value:
         return self._numbers[key] if key in self._numbers else self.parent.numbers(key)
@@ -184,7 +235,7 @@ class Replaced(Rows):
 
 
 class Transformed(Rows):
-    """Rows whose numeric inputs are new columns, named by position."""
+    """Rows whose numeric inputs are new columns, named by position. Labels stay the parent's."""
 
     def __init__(self, parent: Rows, columns: Sequence[Value]) -> None:
         super().__init__(parent, len(parent))
@@ -192,18 +243,23 @@ class Transformed(Rows):
 
     def keys(self, on: On) -> tuple[Key, ...]:
         positions = tuple(range(len(self._columns)))
-        if on is not None and not set(on) <= set(positions):
-            raise InputError(
-                f"The kernel inside Warped has on={list(on)}, but it sees only the warped "
-                f"columns {list(positions)}. Put on= on Warped itself."
-            )
-        return positions if on is None else on
+        if on is None:
+            return positions
+        return on if set(on) <= set(positions) else self.parent.keys(on)
 
     def kind(self, key: Key) -> str:
         return NUMBERS
 
     def numbers(self, key: Key) -> Value:
+        if key not in self.keys(None):
+            raise InputError(
+                f"The kernel inside Warped or OnSphere reads {key!r}, but it sees only the "
+                f"transformed columns {list(self.keys(None))}. Put on= on the outer kernel."
+            )
         return self._columns[key]
+
+    def labels(self, key: Key) -> pd.Index:
+        return self.parent.labels(self.parent.keys((key,))[0])
 
 
 class Recording(Rows):
