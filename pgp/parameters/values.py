@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
+import xarray as xr
 
-from pgp.core.arrays import Value, folded, is_tensor, join, namespace, ndim, shape_of
+from pgp.core.arrays import Array, Value, folded, is_tensor, join, namespace, ndim, shape_of
 from pgp.core.tree import Node, describe
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Rows
 from pgp.inputs.columns import NUMBERS, as_series, read_numbers
+from pgp.inputs.labels import match_labels
 from pgp.inputs.rows import as_keys
 
 POSITIVE, NON_NEGATIVE, ANY_SIGN = "positive", "zero or positive", "finite"
@@ -49,11 +51,13 @@ class PerGroup(Node):
     def __init__(
         self, values: Any, labels: Any = None, *, by: Any = None, new: Value | None = None
     ) -> None:
+        if isinstance(values, xr.DataArray) and labels is None and values.ndim == 1:
+            values = values.to_series() if values.indexes else values
         if isinstance(values, Mapping | pd.Series):
             if labels is not None:
                 raise InputError("A dict or Series has its own labels. Leave out labels=.")
-            labels, listed = list(values.keys()), [value for _, value in values.items()]
-            values = pt.stack(listed) if any(map(is_tensor, listed)) else listed
+            labels = list(values.keys())
+            values = [value for _, value in values.items()]
         labels = labels_of(values, labels, "PerGroup")
         values = number(values, "PerGroup's values", ANY_SIGN, max_ndim=1)
         if shape_of(values) != (len(labels),):
@@ -87,11 +91,12 @@ class PerGroup(Node):
         new = namespace(self.new).reshape(self.new, (1,))
         return join([self.values, new])[np.where(index < 0, len(self.labels), index)]
 
-    def _positions(self, rows: Rows, by: tuple[Key, ...]) -> Any:
+    def _positions(self, rows: Rows, by: tuple[Key, ...]) -> Array:
         columns = [rows.labels(key) for key in rows.keys(by)]
-        found = columns[0] if len(by) == 1 else list(zip(*columns, strict=True))
-        position = {label: k for k, label in enumerate(self.labels)}
-        return np.array([position.get(label, -1) for label in found], dtype=np.intp)
+        found = columns[0] if len(by) == 1 else pd.MultiIndex.from_arrays(columns)
+        what = f"Column {by[0]!r}" if len(by) == 1 else f"by={list(by)}"
+        # As in the dict that the labels often come from, the key 1 also serves True.
+        return match_labels(found, self.labels, what, repr(self), booleans_are_numbers=True)
 
 
 def labels_of(values: Any, labels: Any, what: str) -> tuple[Any, ...]:
@@ -101,6 +106,7 @@ def labels_of(values: Any, labels: Any, what: str) -> tuple[Any, ...]:
     if labels is None and model is not None and is_tensor(values):
         registered = model.named_vars.get(values.name) is values
         labels = model.named_vars_to_dims.get(values.name, [None])[0] if registered else None
+        labels = next(iter(getattr(values.type, "dims", ())), labels)
     if isinstance(labels, str):
         labels = model.coords.get(labels) if model is not None else None
     if labels is None:
@@ -114,11 +120,16 @@ def labels_of(values: Any, labels: Any, what: str) -> tuple[Any, ...]:
     return listed
 
 
+def without_dims(value: Any) -> Any:
+    """A `pymc.dims` variable as an ordinary tensor. Anything else is returned as it is."""
+    return value.values if is_tensor(value) and hasattr(value.type, "dims") else value
+
+
 def number(value: Any, name: str, sign: str, max_ndim: int = 0) -> Value:
     """A checked float, read-only float64 array or float64 tensor."""
-    value = folded(value)
+    value = folded(without_dims(value))
     if is_tensor(value):
-        value = pt.as_tensor(value, allow_xtensor_conversion=True).astype("float64")
+        value = pt.as_tensor(value).astype("float64")
     elif isinstance(value, list | tuple) and any(map(is_tensor, value)):
         value = pt.stack(
             [pt.as_tensor(number(item, name, sign), dtype="float64") for item in value]
@@ -183,6 +194,13 @@ def count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise InputError(f"{name}={value!r} must be a whole number of at least {least}.")
     return int(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    """A checked boolean. A dict, a list or the text "False" would otherwise count as True."""
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name}={value!r} must be True or False.")
+    return bool(value)
 
 
 def per_row(value: Value, rows: Rows) -> Value:
