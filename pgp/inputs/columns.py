@@ -3,54 +3,43 @@
 import datetime
 import decimal
 import numbers
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pgp.core.arrays import Array
-from pgp.errors import InputError
+from pgp.errors import InputError, warn
+from pgp.inputs.series import LARGEST_EXACT_INTEGER
+from pgp.inputs.series import as_series as as_series
+from pgp.inputs.text import is_missing, mixed_zones, parse_text, unreadable
 
-NUMBERS, DATES, ZONED_DATES, DURATIONS = "numbers", "dates", "dates with a time zone", "durations"
+NUMBERS = "numbers"
+DATES = "dates"
+ZONED_DATES = "dates with a time zone"
+DURATIONS = "durations"
+
+_NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
 _DATE_TYPES = (datetime.date, np.datetime64, pd.Period)
 _DURATION_TYPES = (datetime.timedelta, np.timedelta64)
-
-
-def as_series(values: Any, what: str) -> pd.Series:
-    """A private copy of one column, without an index."""
-    if isinstance(values, np.ma.MaskedArray):
-        return as_series(values.data, what).mask(np.ma.getmaskarray(values).ravel())
-    if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        values = as_array(values, what)
-        if values.ndim > 2 or (values.ndim == 2 and values.shape[1] != 1):
-            raise InputError(f"{what} has shape {values.shape}. Give it as a single column.")
-        values = values.ravel()
-    return pd.Series(values, copy=True).reset_index(drop=True)
-
-
-def as_array(values: Any, what: str) -> Array:
-    """`values` as an array, without turning numbers that sit beside text into text."""
-    try:
-        array = np.asanyarray(values)
-    except ValueError as error:
-        raise InputError(f"{what} has rows of different lengths. Make it rectangular.") from error
-    if array.dtype.kind in "US" and not isinstance(values, np.ndarray):
-        return np.asarray(values, dtype=object)
-    return array
 
 
 def read_numbers(
     column: pd.Series, what: str, index: pd.Index, allow_missing: bool = False
 ) -> tuple[Array, str]:
     """The column in float64, with times in days, and the kind of values it held."""
-    values, kind = _convert(_with_native_dtype(column, what, index), what)
+    values, kind = _convert(_with_native_dtype(column, what, index))
     bad = np.isinf(values) if allow_missing else ~np.isfinite(values)
     if bad.any():
         row = int(np.argmax(bad))
+        shown = repr(cell) if isinstance(cell := column.iloc[row], str) else cell
         raise InputError(
-            f"{what} has {column.iloc[row]} in row {index[row]} ({bad.sum()} such in all). "
-            "Drop or fill those rows."
+            f"{what} has {shown} in row "
+            f"{index[row]} ({bad.sum()} such in all). Drop or fill those rows."
         )
+    if kind == NUMBERS and column.dtype.kind != "f":
+        _require_distinct(column, values, what)
     return values, kind
 
 
@@ -64,6 +53,19 @@ def read_labels(column: pd.Series, what: str, index: pd.Index) -> pd.Index:
         )
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(column.dtype.categories.dtype)
+    if column.dtype == object:
+        hashable = [isinstance(cell, Hashable) for cell in column.to_numpy()]
+        if not all(hashable):
+            row = hashable.index(False)
+            raise InputError(
+                f"{what} has {column[row]!r} in row {index[row]}. Use numbers, text or dates as "
+                "labels."
+            )
+        column = column.infer_objects()
+    elif column.dtype.kind in "biuf":
+        column = column.astype(getattr(column.dtype, "numpy_dtype", column.dtype))
+    if column.dtype.kind == "f":
+        _warn_if_rounded(column, what)
     return pd.Index(column, tupleize_cols=False)
 
 
@@ -79,52 +81,71 @@ def from_days(days: Array, kind: str) -> Any:
 
 
 def _with_native_dtype(column: pd.Series, what: str, index: pd.Index) -> pd.Series:
-    """Turn a column of Python objects into numbers, dates or durations."""
-    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind == "U":
-        column = column.astype(object)
+    """Turn a column of text or Python objects into numbers, dates or durations."""
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.to_timestamp()
     if column.dtype.kind in "biufmM":
         return column
-    present = column[column.notna()]
-    first = present.iloc[0] if len(present) else 0.0
-    expected: Any = (numbers.Real, decimal.Decimal, np.bool_)
-    for family in (_DATE_TYPES, _DURATION_TYPES):
-        expected = family if isinstance(first, family) else expected
-    for row, value in present.items():
-        if not isinstance(value, expected):
-            raise InputError(
-                f"{what} has {value!r} in row {index[row]}, where a real number or a date is "
-                "needed. Convert it with pd.to_numeric or pd.to_datetime; if it holds labels, "
-                "use it in by= or bases.Indicator."
-            )
-    if expected is _DURATION_TYPES:
-        return pd.to_timedelta(column)
-    if expected is not _DATE_TYPES:
-        return present.astype(float).reindex(column.index)
-    zoned = {getattr(value, "tzinfo", None) is not None for value in present}
+    column = column.reset_index(drop=True)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object)
+    cells = column[~is_missing(column)]
+    families = {kind: _family(kind) for kind in set(map(type, cells.to_numpy()))}
+    found = set(families.values())
+    if found <= {_NUMBER_TYPES}:
+        return cells.astype(float).reindex(column.index)
+    if found <= {_NUMBER_TYPES, (str,)}:
+        return parse_text(cells, what, index).reindex(column.index)
+    if found == {_DURATION_TYPES}:
+        return pd.to_timedelta(cells).reindex(column.index)
+    if found == {_DATE_TYPES}:
+        return _as_dates(cells, what).reindex(column.index)
+    each = pd.Series([families[type(cell)] for cell in cells.to_numpy()], cells.index)
+    usual = each.value_counts().idxmax()
+    row = each.map(lambda family: not family or family != usual).idxmax()
+    raise unreadable(cells[row], what, index[row])
+
+
+def _family(kind: type) -> tuple[type, ...]:
+    """The types that may share a column with this one, or none if it cannot be an input."""
+    families = (_DURATION_TYPES, _DATE_TYPES, _NUMBER_TYPES, (str,))  # timedelta64 is also Real
+    return next((family for family in families if issubclass(kind, family)), ())
+
+
+def _as_dates(cells: pd.Series, what: str) -> pd.Series:
+    zoned = {getattr(cell, "tzinfo", None) is not None for cell in cells}
     if len(zoned) > 1:
-        raise InputError(
-            f"{what} mixes dates with and without a time zone. Give them all one with tz_localize."
-        )
-    stamps = column.map(lambda value: getattr(value, "start_time", value))
+        raise mixed_zones(what)
+    stamps = cells.map(lambda cell: getattr(cell, "start_time", cell))
     return pd.to_datetime(stamps, utc=zoned.pop())
 
 
-def _convert(column: pd.Series, what: str) -> tuple[Array, str]:
+def _require_distinct(column: pd.Series, values: Array, what: str) -> None:
+    large = np.abs(values) >= LARGEST_EXACT_INTEGER
+    if large.any() and len(np.unique(values[large])) < column[large].nunique():
+        raise InputError(
+            f"{what} has integers too large for float64 to tell apart. Subtract an origin first."
+        )
+
+
+def _warn_if_rounded(labels: pd.Series, what: str) -> None:
+    largest = labels.abs().max()
+    if largest >= 2 / np.finfo(labels.dtype).eps:
+        warn(
+            f"{what} has labels such as {largest:.0f} as {labels.dtype}, which cannot tell ids so "
+            "long apart, so some groups may have merged. Read the column as text or as 'Int64'."
+        )
+
+
+def _convert(column: pd.Series) -> tuple[Array, str]:
     if column.dtype.kind in "mM":
         kind = DURATIONS if column.dtype.kind == "m" else DATES
         if kind == DATES and column.dt.tz is not None:
-            column, kind = column.dt.tz_convert("UTC").dt.tz_localize(None), ZONED_DATES
+            column = column.dt.tz_convert("UTC").dt.tz_localize(None)
+            kind = ZONED_DATES
         times = column.to_numpy()
         tick = np.ones((), dtype=f"m8[{np.datetime_data(times.dtype)[0]}]")
         per_day = np.timedelta64(1, "D") // tick
         days, rest = np.divmod(times.view("int64"), per_day)
         return np.where(np.isnat(times), np.nan, days + rest / per_day), kind
-    values = column.to_numpy(dtype=float, na_value=np.nan, copy=True)
-    beyond_float = column.dtype.kind in "iu" and bool((np.abs(values) > 2.0**53).any())
-    if beyond_float and len(np.unique(values)) < column.nunique():
-        raise InputError(
-            f"{what} has integers too large for float64 to tell apart. Subtract an origin first."
-        )
-    return values, NUMBERS
+    return column.to_numpy(dtype=float, na_value=np.nan, copy=True), NUMBERS

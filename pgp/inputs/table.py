@@ -1,18 +1,21 @@
-"""Reads arrays, tables and `pm.Data` into columns."""
+"""The user's inputs, and new inputs matched with them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
-from pytensor.compile import SharedVariable
-from pytensor.graph.basic import Constant
 
-from pgp.core.arrays import Array, is_tensor
+from pgp.core.arrays import Array
 from pgp.errors import InputError
-from pgp.inputs.columns import as_array, as_series, read_labels, read_numbers
+from pgp.inputs.columns import read_labels, read_numbers
+from pgp.inputs.frames import Watched, spelled_like, split_columns
+from pgp.inputs.frames import data_value as data_value
+from pgp.inputs.frames import is_lazy as is_lazy
+from pgp.inputs.labels import match_labels, sort_labels, warn_of_spellings
 from pgp.inputs.rows import Groups, Key, On, Rows
+from pgp.inputs.series import as_series
+from pgp.inputs.text import is_missing
 
 
 class Table(Rows):
@@ -32,51 +35,40 @@ class Table(Rows):
         reference: "Table | None" = None,
     ) -> None:
         super().__init__(self, len(index))
-        self.raw, self.index, self.named, self.response = raw, index, named, response
+        self.raw = raw
+        self.index = index
+        self.named = named
+        self.response = response
         self.reference = self if reference is None else reference
         self.aside = tuple(aside)
         self.alias: str | None = None
         """The name of the Series that is the only column, if it had one."""
         self.used: dict[Key, None] = {}
-        self.watched: list[tuple[Any, Array]] = []
-        """Each `pm.Data` that was read, with the value it had."""
+        self.watched: Watched = []
+        self._from_index: set[Key] = set()
+        """The levels of the index that were asked for by name, and so joined `raw`."""
+        self._counts_from_end = False
 
     @classmethod
     def read(cls, x: Any, response: Key | None = None, aside: Iterable[Key] = ()) -> "Table":
         """Read `x`. The `response` and `aside` columns are not inputs unless named in `on`."""
-        watched: list[tuple[Any, Array]] = []
-        raw, index, named = _split_columns(x, watched)
-        table = cls(raw, index, named, response, aside)
+        watched: Watched = []
+        raw, index, named = split_columns(x, watched, response)
+        table = cls(raw, index, named, aside=aside)
         table.watched = watched
         if not named and len(raw) == 1 and isinstance(getattr(x, "name", None), str):
             table.alias = x.name
+        if response is not None:
+            table.response = table.find(response)
         return table
 
     def like(self, x: Any) -> "Table":
         """Read new inputs, to be matched with these."""
-        fit, new = self.reference, Table.read(x)
-        raw = new.raw
-        if fit.named != new.named and len(new):
-            wanted = list(fit.used) if fit.named else list(fit.raw)
-            if new.alias is not None and new.alias in fit.raw:
-                raw = {new.alias: raw[0]}
-            elif fit.alias is not None and fit.alias in raw:
-                raw = {0: raw[fit.alias]}
-            elif len(raw) == len(wanted) == 1:
-                raw = {wanted[0]: next(iter(raw.values()))}
-            elif wanted and fit.named:
-                raw = {} if len(raw) > 1 else {key: raw[0] for key in _sole_input(fit)}
-            elif wanted:
-                raise InputError(
-                    f"The fit used an array of {len(wanted)} column(s) and the new inputs are a "
-                    f"table of {list(raw)}. Pass an array, with the columns in the fit's order."
-                )
-        elif not fit.named and len(raw) != len(fit.raw) and len(new) and len(fit):
-            raise InputError(
-                f"The fit's inputs have {len(fit.raw)} column(s) and the new ones have "
-                f"{len(raw)}. Pass an array of shape (points, {len(fit.raw)})."
-            )
-        if not len(new):
+        fit = self.reference
+        new = Table.read(x.to_frame().T if fit._has_row(x) else x)
+        if len(new):
+            raw = fit._match_columns(new)
+        else:
             raw = {key: column.iloc[:0] for key, column in fit.raw.items()}
         if not len(fit) and not fit.named:  # an empty list says nothing about the columns
             fit = Table({key: c.iloc[:0] for key, c in raw.items()}, fit.index, new.named)
@@ -88,8 +80,20 @@ class Table(Rows):
         """A table of its own with only these rows: groups that lose all theirs are forgotten."""
         raw = {key: column.iloc[rows].reset_index(drop=True) for key, column in self.raw.items()}
         table = Table(raw, self.index[rows], self.named, self.response, self.aside)
-        table.watched, table.alias = self.watched, self.alias
+        table.watched = self.watched
+        table.alias = self.alias
+        table._from_index = set(self._from_index)
         return table
+
+    def without_empty_rows(self) -> "Table":
+        """The rows that hold anything at all: for inputs that only mark out a region."""
+        empty = np.arange(len(self))
+        for column in self.raw.values():
+            empty = empty[is_missing(column.iloc[empty]).to_numpy()]
+        named_levels = [name for name in self.index.names if name is not None]
+        if len(empty) == len(self) and named_levels:  # the inputs can only be in the index
+            empty = np.flatnonzero(self.index.to_frame()[named_levels].isna().all(axis=1))
+        return self.keep(np.delete(np.arange(len(self)), empty)) if len(empty) else self
 
     def keys(self, on: On) -> tuple[Key, ...]:
         return self.reference.remember(("keys", on), lambda: self.reference._resolve(on))
@@ -120,13 +124,29 @@ class Table(Rows):
 
     def column(self, key: Key) -> pd.Series:
         """A column as the user gave it."""
-        if key not in self.raw:
+        return self.raw[self.find(key)]
+
+    def find(self, key: Key) -> Key:
+        """The column or index level that `key` names, if need be in another case or spacing."""
+        if key in self.raw:
+            return key
+        levels = [name for name in self.index.names if isinstance(name, str)]
+        names = list(dict.fromkeys([*self.raw, *levels]))
+        # If the fit had both 'T' and 't', neither stands in for the other.
+        free = [name for name in names if self.reference is self or name not in self.reference.raw]
+        found = [key] if key in levels else spelled_like(key, free)
+        if len(found) != 1:
             wanted = f"a table with the columns {list(self.reference.used or [key])}"
             raise InputError(
-                f"The inputs have no column {key!r}; their columns are {list(self.raw)}. "
+                f"The inputs have no column {key!r}; their columns are {names}. "
                 + ("Check the name." if self.reference is self else f"Pass {wanted}.")
             )
-        return self.raw[key]
+        name = found[0]
+        if name not in self.raw:
+            self.raw[name] = as_series(self.index.get_level_values(name), "The index")
+            self.aside += (name,)
+            self._from_index.add(name)
+        return name
 
     def _use(self, key: Key) -> pd.Series:
         column = self.column(key)
@@ -141,131 +161,107 @@ class Table(Rows):
     def _describe(self, key: Key) -> str:
         return f"Column {key!r} of x" if self.named or len(self.raw) > 1 else "x"
 
+    def _own_columns(self) -> list[Key]:
+        """The columns that have a position, as the levels of the index do not."""
+        if self.named:
+            return [key for key in self.raw if key not in self._from_index]
+        return [key for key in self.raw if isinstance(key, int)]
+
     def _resolve(self, on: On) -> tuple[Key, ...]:
-        names = list(self.raw)
         if on is None:
-            aside = {self.response, *(self.keys(self.aside) if self.aside else ())}
-            left = tuple(name for name in names if name not in aside)
-            if not left or (self.named and len(left) > 1):
-                raise InputError(
-                    f"It is not clear which of the columns {names} are the inputs. Name them "
-                    f"with on=, as in on={(left or names or ['x'])[0]!r}."
-                )
-            return left
-        keys = []
-        for key in (0 if key == self.alias else key for key in on):
-            by_position = key not in self.raw and isinstance(key, int)
-            keys.append(names[key] if by_position and -len(names) <= key < len(names) else key)
-            self.column(keys[-1])
+            return self._default_inputs()
+        keys = tuple(map(self._locate, on))
         if self.response is not None and self.response in keys:
             raise InputError(f"Column {self.response!r} is both y and an input. Choose another.")
-        return tuple(keys)
+        if self._counts_from_end and self._from_index and self.named:  # a saved fit could not tell
+            raise InputError(
+                "A negative position is ambiguous when the index is used as a column too. Name "
+                "the column instead."
+            )
+        return keys
+
+    def _locate(self, key: Key) -> Key:
+        names = self._own_columns()
+        if key not in self.raw and isinstance(key, int) and -len(names) <= key < len(names):
+            self._counts_from_end |= key < 0
+            return names[key]
+        is_alias = key not in self.index.names and spelled_like(key, [self.alias])
+        return 0 if key == self.alias or is_alias else self.find(key)
+
+    def _default_inputs(self) -> tuple[Key, ...]:
+        aside = {self.response, *(self.keys(self.aside) if self.aside else ())}
+        left = [name for name in self._own_columns() if name not in aside]
+        if self.named and len(left) > 1:
+            left = [name for name in left if not is_missing(self.raw[name]).all()] or left
+        if not left or (self.named and len(left) > 1):
+            levels = [name for name in self.index.names if isinstance(name, str)]
+            raise InputError(
+                f"It is not clear which of the columns {list(self.raw)} are the inputs. Name "
+                f"them with on=, as in on={[*left, *levels, *self.raw, 'x'][0]!r}."
+            )
+        return tuple(left)
 
     def _group(self, keys: tuple[Key, ...]) -> Groups:
         columns = [self.labels(key) for key in keys]
         labels = columns[0] if len(keys) == 1 else pd.MultiIndex.from_arrays(columns)
         if self.reference is self:
             levels = sort_labels(labels.unique())
-            return Groups(levels.get_indexer(labels), levels)
-        levels = self.reference.groups(keys).levels
-        codes = levels.get_indexer(labels) if len(levels) else np.full(len(labels), -1)
-        new = codes < 0
-        if new.any():
-            new_codes, new_levels = labels[new].factorize()
-            _reject_retyped_labels(new_levels, levels, keys)
-            codes[new] = len(levels) + new_codes
+            codes = levels.get_indexer(labels)
+        else:
+            levels = self.reference.groups(keys).levels
+            what = self._describe(keys[0]) if len(keys) == 1 else f"by={list(keys)}"
+            codes = match_labels(labels, levels, what)
+            codes[codes < 0] = len(levels) + labels[codes < 0].factorize()[0]
+        unchecked = slice(None) if self.reference is self else codes >= len(levels)
+        for key, column in zip(keys, columns, strict=True):
+            if ("spellings", key) not in self._memo:
+                self._memo["spellings", key] = None
+                warn_of_spellings(column[unchecked].unique(), self._describe(key))
         return Groups(codes, levels)
 
-
-def sort_labels(labels: pd.Index) -> pd.Index:
-    """Labels in order, by their text where they are of mixed types."""
-    try:
-        return labels.sort_values()
-    except TypeError:
-        return labels[np.argsort([repr(label) for label in labels])]
-
-
-def data_value(value: Any, watched: list[tuple[Any, Array]]) -> Any:
-    """The numbers in a `pm.Data` or constant tensor. Anything else is returned as it is."""
-    if isinstance(value, Constant):
-        return value.data
-    if isinstance(value, SharedVariable):
-        watched.append((value, np.array(value.get_value())))
-        return watched[-1][1]
-    if is_tensor(value):
-        raise InputError(
-            f"{value} is a PyMC expression, but data must be numbers or a pm.Data itself. To "
-            "transform the inputs by model variables, use kernels.Warped."
-        )
-    return value
-
-
-def is_lazy(value: Any) -> bool:
-    """Whether `value` is a Dask collection."""
-    return type(value).__module__.split(".")[0] in ("dask", "dask_expr")
-
-
-def _sole_input(fit: Table) -> list[Key]:
-    """The one numeric column of a fit with groups, which a bare array then stands for."""
-    numeric = [key for key in fit.used if ("numbers", key) in fit._memo]
-    return numeric if len(numeric) == 1 else []
-
-
-def _reject_retyped_labels(new: pd.Index, known: pd.Index, keys: tuple[Key, ...]) -> None:
-    def text(label: Any) -> Any:
-        if isinstance(label, tuple):
-            return tuple(text(part) for part in label)
-        return str(int(label) if isinstance(label, float) and label.is_integer() else label)
-
-    twins = {text(label): label for label in known.tolist()}
-    for label in new.tolist():
-        if text(label) in twins:
+    def _has_row(self, x: Any) -> bool:
+        """Whether `x` is one row of a table like this, as ``table.iloc[1]`` is, not a column."""
+        if not isinstance(x, pd.Series) or x.index.nlevels > 1:
+            return False
+        names = [name for name in (*self.raw, self.alias) if isinstance(name, str)]
+        if x.name in names:
+            return False
+        if pd.api.types.is_string_dtype(x.index.dtype):
+            if x.index.isin(names).any():
+                return True
+            suspect = not pd.api.types.is_string_dtype(self.index) and not isinstance(x.name, str)
+        else:
+            suspect = self.named and x.index.equals(pd.Index(self._own_columns()))
+        if suspect and x.name is not None and len(x) > 1:
             raise InputError(
-                f"The label {label!r} in {list(keys)} was {twins[text(label)]!r} in the fit, so "
-                "it would count as a new group. Convert the column to the fit's type."
+                f"The new inputs could be one row with the columns {x.index.tolist()[:6]}, or "
+                "several points. For one row pass table.iloc[[i]], and for points .to_numpy()."
             )
+        return False
 
-
-def _split_columns(
-    x: Any, watched: list[tuple[Any, Array]]
-) -> tuple[dict[Key, pd.Series], pd.Index, bool]:
-    """The columns of `x`, its row labels, and whether the columns have names."""
-    if is_lazy(x):
-        raise InputError("Dask data can be given to condition and observe. Here, use .compute().")
-    x = data_value(x, watched)
-    if isinstance(x, xr.Dataset):
-        x = x.to_dataframe().reset_index()
-    elif not isinstance(x, pd.DataFrame | pd.Series) and hasattr(x, "columns"):
-        x = {name: x[name] for name in getattr(x, "column_names", x.columns)}  # Polars, Arrow
-    if isinstance(x, pd.DataFrame):
-        if not x.columns.is_unique:
-            raise InputError(f"x has repeated column names: {list(x.columns)}. Rename them.")
-        return {name: as_series(x[name], "x") for name in x.columns}, x.index, True
-    if isinstance(x, Mapping):
-        return *_read_mapping(x, watched), True
-    if isinstance(x, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        index = x.index if isinstance(x, pd.Series) else pd.RangeIndex(len(x))
-        return {0: as_series(x, "x")}, index, False
-    array = as_array(x, "x")
-    if array.ndim > 2:
-        raise InputError(f"x has shape {array.shape}. Reshape it to (points, columns).")
-    array = array if array.ndim == 2 else array.reshape(-1, 1)
-    raw = {k: as_series(array[:, k], "x") for k in range(array.shape[1])}
-    return raw, pd.RangeIndex(len(array)), False
-
-
-def _read_mapping(
-    x: Mapping[Key, Any], watched: list[tuple[Any, Array]]
-) -> tuple[dict[Key, pd.Series], pd.Index]:
-    values = {name: data_value(column, watched) for name, column in x.items()}
-    raw = {name: as_series(column, f"Column {name!r}") for name, column in values.items()}
-    lengths = {name: len(raw[name]) for name in raw if not pd.api.types.is_scalar(values[name])}
-    if len(set(lengths.values())) > 1:
-        raise InputError(f"The columns of x differ in length: {lengths}. Make them equal.")
-    length = max(lengths.values(), default=1)
-    for name in raw.keys() - lengths.keys():
-        raw[name] = raw[name].repeat(length).reset_index(drop=True)
-    indexes = [column.index for column in values.values() if isinstance(column, pd.Series)]
-    if any(not index.equals(indexes[0]) for index in indexes):
-        raise InputError("The columns of x have different indexes. Align them in a DataFrame.")
-    return raw, indexes[0] if indexes else pd.RangeIndex(length)
+    def _match_columns(self, new: "Table") -> dict[Key, pd.Series]:
+        """The columns of `new` under this table's keys, if only one of the two has names."""
+        own = self._own_columns()
+        if self.named == new.named:
+            if not self.named and len(new.raw) != len(own) and len(self):
+                raise InputError(
+                    f"The fit's inputs have {len(own)} column(s) and the new ones have "
+                    f"{len(new.raw)}. Pass an array of shape (points, {len(own)})."
+                )
+            return new.raw
+        wanted = list(self.used) if self.named else own
+        if new.alias is not None and new.alias in self.raw:
+            return {new.alias: new.raw[0]}
+        if self.alias is not None and spelled_like(self.alias, [*new.raw, *new.index.names]):
+            return new.raw | {0: new.column(self.alias)}
+        if len(new.raw) == len(wanted) == 1:
+            return {wanted[0]: next(iter(new.raw.values()))}
+        if wanted and self.named:  # a bare array stands for the one numeric column beside groups
+            numeric = [key for key in self.used if ("numbers", key) in self._memo]
+            return {numeric[0]: new.raw[0]} if len(numeric) == len(new.raw) == 1 else {}
+        if wanted:
+            raise InputError(
+                f"The fit used an array of {len(wanted)} column(s) and the new inputs are a "
+                f"table of {list(new.raw)}. Pass an array, with the columns in the fit's order."
+            )
+        return new.raw

@@ -1,18 +1,26 @@
 """The data of a fit: inputs, responses, noise and offset, checked against each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pgp.core.arrays import Array, Value, folded, is_tensor, ndim, shape_of
-from pgp.core.tree import Node
+from pgp.core.tree import Node, walk
 from pgp.errors import InputError, warn
 from pgp.inputs import Key, Rows, Table
 from pgp.inputs.columns import NUMBERS, as_series, read_numbers
-from pgp.inputs.table import data_value, is_lazy
-from pgp.parameters.values import ANY_SIGN, NON_NEGATIVE, PerGroup, number, parameter, per_row
+from pgp.inputs.frames import data_value, is_lazy, require_aligned, require_same_order, spelled_like
+from pgp.parameters.values import (
+    ANY_SIGN,
+    NON_NEGATIVE,
+    PerGroup,
+    number,
+    parameter,
+    per_row,
+    without_dims,
+)
 from pgp.terms import Component
 
 
@@ -37,9 +45,20 @@ class Observations(Node):
 
     @classmethod
     def read(
-        cls, components: Sequence[Component], x: Any, y: Any, sigma: Any, offset: Any = 0.0
+        cls,
+        components: Sequence[Component],
+        x: Any,
+        y: Any,
+        sigma: Any,
+        offset: Any = 0.0,
+        *,
+        read_y: Callable[[pd.Series, pd.Index], Array] | None = None,
     ) -> "Observations":
-        """Check what the user gave, and leave out the rows where y is missing."""
+        """Check what the user gave, and leave out the rows where y is missing.
+
+        `read_y` turns the column y into floats, with NaN where it is missing. Its second argument
+        is the table's index, for naming rows in errors.
+        """
         named = [value for value in (sigma, offset) if isinstance(value, str)]
         labels = [
             key
@@ -48,21 +67,19 @@ class Observations(Node):
             for key in value.by or ()
         ]
         table = read_inputs(components, x, y if isinstance(y, str) else None, [*named, *labels])
+        require_same_order({"y": y, "sigma": sigma, "offset": offset})
         if isinstance(y, str):
-            y = table.column(y)
+            column = table.column(y)
         else:
-            y = _aligned(data_value(y, table.watched), "y", x, table)
-        y, kind = read_numbers(y, "y", table.index, allow_missing=True)
-        if kind != NUMBERS:
-            raise InputError(f"y holds {kind}. Convert it to numbers in a unit of your choice.")
-        kept = None if not np.isnan(y).any() else np.flatnonzero(~np.isnan(y))
-        sigma, offset = (
-            row_values(value, name, sign, components, x, table, kept)
-            for value, name, sign in ((sigma, "sigma", NON_NEGATIVE), (offset, "offset", ANY_SIGN))
-        )
+            column = _aligned(data_value(y, table.watched), "y", x, table)
+        y = (read_y or _read_real)(column, table.index)
+        kept = np.flatnonzero(~np.isnan(y)) if np.isnan(y).any() else None
+        sigma = row_values(sigma, "sigma", NON_NEGATIVE, components, x, table, kept)
+        offset = row_values(offset, "offset", ANY_SIGN, components, x, table, kept)
         if kept is not None:
             warn(f"y is missing in {len(y) - len(kept)} of {len(y)} rows, which are left out.")
-            table, y = table.keep(kept), y[kept]
+            table = table.keep(kept)
+            y = y[kept]
         data = cls(table=table, y=y, sigma=sigma, offset=offset, kept=kept)
         number(data.noise_sd(), "sigma", NON_NEGATIVE, max_ndim=1)
         return data
@@ -95,8 +112,14 @@ def read_inputs(
     """Read `x`, setting aside the columns that the components use as labels."""
     labels = [key for component in components for key in component.label_columns()]
     table = Table.read(x, response, [*aside, *labels])
-    if response is not None:
-        table.column(response)
+    selected = [key for node in walk(tuple(components)) for key in getattr(node, "on", None) or ()]
+    declared = dict.fromkeys([*selected, *labels, *aside, response])
+    for name in declared:
+        if name not in table.raw and len(twins := spelled_like(name, declared)) > 1:
+            raise InputError(
+                f"The model names the columns {twins}, and the inputs have no {name!r}; their "
+                f"columns are {list(table.raw)}. Spell each name as the table does."
+            )
     return table
 
 
@@ -116,17 +139,22 @@ def row_values(
 ) -> Any:
     """A checked `sigma` or `offset`: a scalar, one per row, a column's name or a `PerGroup`."""
     if isinstance(value, str):
-        table.column(value)
-        return Column(key=value)
+        return Column(key=table.find(value))
     if isinstance(value, PerGroup):
         groupings = {component.by for component in components if component.by}
         if value.by is None and len(groupings) != 1:
             raise InputError(f"{name}'s PerGroup needs by= to name its column of labels.")
         return parameter(value if value.by else value.replace(by=groupings.pop()), name, sign)
-    value = folded(value)
+    if isinstance(value, Node):
+        raise InputError(
+            f"{name} is {value!r}, but it takes numbers: one, one a row, a column's name or a "
+            "PerGroup. For correlated noise or a random effect, add it to the GP as a component: "
+            "f + pgp.GP('noise', kernel=...)."
+        )
+    value = folded(without_dims(value))
     if not is_tensor(value) and np.ndim(value):
         column = _aligned(value, name, x, table, single=True)
-        value = read_numbers(column, name, table.index, allow_missing=True)[0]
+        value = _read_real(column, table.index, name)
     elif is_tensor(value) and shape_of(value) == (len(table), 1):
         value = value[:, 0]
     if shape_of(value) == (1,) and len(table) != 1:
@@ -138,22 +166,20 @@ def row_values(
     )
 
 
+def _read_real(column: pd.Series, index: pd.Index, name: str = "y") -> Array:
+    values, kind = read_numbers(column, name, index, allow_missing=True)
+    if kind != NUMBERS:
+        raise InputError(f"{name} holds {kind}. Convert it to numbers in a unit of your choice.")
+    return values
+
+
 def _aligned(values: Any, name: str, x: Any, table: Table, single: bool = False) -> pd.Series:
     if is_lazy(values):
         raise InputError(f"{name} is a Dask collection and x is not. Use .compute().")
-    labelled = isinstance(x, pd.Series | pd.DataFrame) or not isinstance(table.index, pd.RangeIndex)
     column = as_series(values, name)
     if len(column) != len(table) and not (single and len(column) == 1):
         raise _wrong_length(name, (len(column),), len(table))
-    if (
-        labelled
-        and isinstance(values, pd.Series | pd.DataFrame)
-        and not values.index.equals(table.index)
-    ):
-        raise InputError(
-            f"{name} and x have different indexes, so their rows may not correspond. Align them "
-            f"with .reindex, or pass {name}.to_numpy() to match them by position."
-        )
+    require_aligned({"x": x, name: values})
     return column
 
 
