@@ -1,1 +1,1 @@
-"""Machine code for routines, and the PyTensor Ops that run it. No Gaussian process is known here."""
+"""Machine code for routines, and the PyTensor Ops that run it. It knows no Gaussian process."""

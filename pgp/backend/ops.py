@@ -10,7 +10,6 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, disconnected_type
 from pytensor.graph.basic import Apply, Constant
-from pytensor.graph.op import Op
 from pytensor.link.jax.ops import JAXOp
 
 from pgp.backend.routine import DTYPES, Routine, require_shape, shape_error, stand_in
@@ -30,10 +29,12 @@ class Dispatched(JAXOp):
     """
 
     __props__: tuple[str, ...] = ()
-    __repr__ = Op.__str__
 
     def __init__(self) -> None:
         pass
+
+    def __repr__(self) -> str:
+        return str(self)
 
     def make_node(self, *inputs: Any) -> Apply:
         import_module("pgp.backend.numba_dispatch")
@@ -146,11 +147,9 @@ class Primitive(Dispatched):
 
 
 class _Gradient(Primitive):
-    __props__ = ("reverses",)  # type: ignore[assignment]
-
     def __init__(self, reverses: Primitive) -> None:
         assert reverses.backward is not None
-        super().__init__(reverses.backward)
+        super().__init__(reverses.backward, twin=reverses.twin)
         self.reverses = reverses
 
     def _node(self, *inputs: Any) -> Apply:
