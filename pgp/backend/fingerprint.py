@@ -3,6 +3,7 @@
 It is taken from the code in memory, so a file that is edited after import cannot mislabel it.
 """
 
+import dis
 from collections.abc import Iterator
 from enum import EnumType
 from hashlib import sha256
@@ -53,18 +54,20 @@ def _describe_function(function: FunctionType, seen: set[int]) -> Iterator[str]:
         return
     seen.add(id(function))
     package = function.__module__.partition(".")[0]
-    names = sorted(_names(function.__code__))
+    names = _names(function.__code__, "LOAD_GLOBAL")
     reached = [function.__globals__[name] for name in names if name in function.__globals__]
     reached += [cell.cell_contents for cell in function.__closure__ or ()]
     for module in reached.copy():
         if isinstance(module, ModuleType) and _is_ours(module.__name__, package):
+            names = _names(function.__code__, "LOAD_ATTR")
             reached += [vars(module)[name] for name in names if name in vars(module)]
     yield from _describe((function.__code__, function.__defaults__, reached), package, seen)
 
 
-def _names(code: CodeType) -> set[str]:
-    nested = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return set(code.co_names).union(*nested)
+def _names(code: CodeType, operation: str) -> list[str]:
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == operation}
+    nested = [_names(inner, operation) for inner in code.co_consts if isinstance(inner, CodeType)]
+    return sorted(names.union(*nested))
 
 
 def _is_ours(module: str, package: str) -> bool:
