@@ -1,0 +1,163 @@
+"""K + noise for Markov chains. Each question is one pass of the filter, and perhaps the smoother."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import sparse
+
+from pgp.core.arrays import Array, Value, namespace
+from pgp.core.limits import CHUNK_ENTRIES
+from pgp.covariance.base import Factor, Names
+from pgp.covariance.state_space.chains import Chains, Filtered, filter_for, readings_of
+from pgp.covariance.state_space.dynamics import SLOPE
+from pgp.covariance.state_space.joint import JOINT_BLOCKS
+from pgp.covariance.state_space.recursions import DEVIANCE, SOLVE, WHITEN
+from pgp.inputs import Rows, Stacked
+
+if TYPE_CHECKING:
+    from pgp.covariance.state_space.structure import StateSpace
+
+
+class Merged:
+    """A structure's cells with `copies` of the new rows among them, which are not observed."""
+
+    def __init__(self, structure: "StateSpace", new: Rows, copies: int) -> None:
+        n = len(structure.rows)
+        both = Stacked(structure.rows.plain(), new.plain())
+        source = np.concatenate([np.arange(n), np.tile(np.arange(n, len(both)), copies)])
+        groups = [both.groups(structure.by).codes[source]] if structure.by else []
+        order = np.lexsort([both.numbers(structure.key)[source], *groups])
+        self.chains = Chains(both, structure.by, structure.key, source[order])
+        self.cells, self.new = np.split(np.argsort(order), [n])
+        self.readings, kinds = np.unique(readings_of(new, structure.key), return_inverse=True)
+        first_kinds = len(structure.reads) + len(self.readings) * np.arange(copies)
+        self.kinds = np.empty(len(order), dtype=np.int64)
+        self.kinds[self.cells] = structure.kinds
+        self.kinds[self.new] = (first_kinds[:, None] + np.broadcast_to(kinds, len(new))).ravel()
+
+
+class KalmanFactor(Factor):
+    """S = LLᵀ, where L⁻¹ takes values to their standardised one-step-ahead residuals."""
+
+    covariance: "StateSpace"
+
+    def __init__(self, covariance: "StateSpace", noise: Value) -> None:
+        self.covariance = covariance
+        self.noise = noise
+        self._summary: tuple[Value, Value] | None = None
+
+    @property
+    def logdet(self) -> Value:  # type: ignore[override]
+        """log |S|, from an earlier pass of the filter if there was one."""
+        return self._summarised()[0]
+
+    @property
+    def least_pivot(self) -> float:  # type: ignore[override]
+        """The least share of its prior variance that an innovation kept."""
+        return float(self._summarised()[1])
+
+    def solve(self, values: Value) -> Value:
+        return self._filter(values, SOLVE).values
+
+    def quadratic(self, residual: Value) -> Value:
+        return (self.whiten(residual[:, None]) ** 2).sum()
+
+    def deviance(self, residual: Value) -> Value:
+        return self.covariance.filter(self.noise, residual[:, None], DEVIANCE).logdet
+
+    def gram(self, design: Value | sparse.csr_array) -> Value:
+        white = self.whiten(design.toarray() if isinstance(design, sparse.csr_array) else design)
+        return namespace(white).dot(white.T, white)
+
+    def whiten(self, values: Value) -> Value:
+        return self._filter(values, WHITEN).values
+
+    def innovations(self, values: Array) -> tuple[Array, Array]:
+        """Each cell's standardised residual and its variance, given those before it in its chain."""
+        filtered = self._filter(values, WHITEN, variances=True)
+        return filtered.values, filtered.variances
+
+    def inverse_diagonal(self) -> Array:
+        return self._filter(self._no_values(), SOLVE, variances=True).variances
+
+    def inverse_blocks(self, groups: Sequence[Array]) -> Iterator[Array]:
+        smoothed = self._filter(self._no_values(), SOLVE, variances=True)
+        entries = np.cumsum([len(group) ** 2 for group in groups], dtype=np.int64)
+        batches = entries // max(CHUNK_ENTRIES, len(self.covariance.rows))
+        for batch in np.unique(batches):
+            yield from self._joint(smoothed, [groups[k] for k in np.flatnonzero(batches == batch)])
+
+    def mean(self, new: Rows, names: Names, values: Array) -> Array:
+        if new.widths:
+            return super().mean(new, names, values)
+        smoothed, at = self._smooth(new, [names], values)
+        return smoothed.values[at]
+
+    def variance(self, new: Rows, names: Names) -> Array:
+        if new.widths:
+            return super().variance(new, names)
+        smoothed, at = self._smooth(new, [names], None)
+        return smoothed.variances[at]
+
+    def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
+        if new.widths:
+            return super().cross_covariance(new, names, others)
+        sums = [names] if set(names) == set(others) else [names, others]
+        smoothed, at = self._smooth(new, sums, None)
+        (joint,) = self._joint(smoothed, [at])
+        return np.ascontiguousarray(joint[: len(new), len(at) - len(new) :])
+
+    def _no_values(self) -> Array:
+        return np.zeros((len(self.covariance.rows), 0))
+
+    def _filter(self, values: Value, mode: int, variances: bool = False) -> Filtered:
+        filtered = self.covariance.filter(self.noise, values, mode, variances)
+        # Numbers must not come to depend on a tensor among the values.
+        own = namespace(self.noise, self.covariance.parameters)
+        if self._summary is None and namespace(filtered.logdet) is own:
+            self._summary = filtered.logdet, filtered.least
+        return filtered
+
+    def _summarised(self) -> tuple[Value, Value]:
+        if self._summary is None:
+            self._filter(self._no_values(), WHITEN)
+        assert self._summary is not None
+        return self._summary
+
+    def _smooth(
+        self, new: Rows, sums: Sequence[Names], values: Array | None
+    ) -> tuple[Filtered, Array]:
+        """Means given `values`, or else variances, and the places of each sum at `new` in them."""
+        structure = self.covariance
+        merged = new.remember(
+            ("merged", structure.chains, len(sums)), lambda: Merged(structure, new, len(sums))
+        )
+        reads = [structure.reads]
+        for names in sums:
+            reads.append(
+                np.outer(merged.readings, [term.name in names for term in structure.terms])
+            )
+            if SLOPE in merged.readings:
+                merged.chains.require_slopes(self.terms_of(names))
+        noise = np.full(len(merged.kinds), np.inf)
+        noise[merged.cells] = self.noise
+        padded = np.zeros((len(noise), 0 if values is None else values.shape[1]))
+        if values is not None:
+            padded[merged.cells] = values
+        chains = merged.chains
+        outputs = filter_for(structure.size)(
+            chains.parameters(structure.terms), noise, padded, chains.times, chains.starts,
+            structure.models, merged.kinds, np.vstack(reads), SOLVE, values is None, len(noise),
+        )  # fmt: skip
+        return Filtered(*outputs), merged.new
+
+    def _joint(self, smoothed: Filtered, groups: Sequence[Array]) -> Iterator[Array]:
+        ranked = [np.unique(group, return_inverse=True) for group in groups]
+        members = [rows for rows, _ in ranked]
+        bounds = np.cumsum([0, *map(len, members)])
+        arguments = smoothed.tape, smoothed.variances, np.concatenate(members), bounds
+        packed = JOINT_BLOCKS(*arguments, self.covariance.size)[0]
+        blocks = np.split(packed, np.cumsum(np.diff(bounds) ** 2)[:-1])
+        for block, (rows, rank) in zip(blocks, ranked, strict=True):
+            yield block.reshape(len(rows), len(rows))[rank[:, None], rank]
