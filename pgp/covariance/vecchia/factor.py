@@ -1,0 +1,79 @@
+"""K + noise under Vecchia's approximation, whose inverse has a sparse triangular root."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pgp.core.arrays import Array, Value, is_tensor, namespace
+from pgp.covariance.base import Covariance, Factor, Names, Simulator
+from pgp.covariance.vecchia.prediction import Predictor
+from pgp.covariance.vecchia.triangle import Triangle
+from pgp.inputs import Rows
+
+
+class VecchiaFactor(Factor):
+    """Every result is a sparse product with the same weights.
+
+    Their cotangents add up, so a gradient passes through the small factorisations only once.
+    """
+
+    def __init__(
+        self, covariance: Covariance, noise: Value, triangle: Triangle, predictor: Predictor
+    ) -> None:
+        self.covariance = covariance
+        self.noise = noise
+        self.logdet = namespace(triangle.variances).log(triangle.variances).sum()
+        self._triangle = triangle
+        self._predictor = predictor
+
+    @cached_property
+    def least_pivot(self) -> float:  # type: ignore[override]
+        """The least share of its variance that a value kept given its neighbours."""
+        return float((self._triangle.variances / (self._predictor.variances + self.noise)).min())
+
+    def solve(self, values: Value) -> Value:
+        return self._triangle.precision_times(values)
+
+    def quadratic(self, residual: Value) -> Value:
+        return (self._triangle.whiten(residual[:, None]) ** 2).sum()
+
+    def gram(self, design: Value | sparse.csr_array) -> Value:
+        if isinstance(design, sparse.csr_array):
+            if not is_tensor(self.logdet):
+                white = self._triangle.whitening_matrix() @ design
+                return (white.T @ white).toarray()
+            design = design.toarray()
+        white = self._triangle.whiten(design)
+        return namespace(white).dot(white.T, white)
+
+    def whiten(self, values: Array) -> Array:
+        return self._triangle.whiten(values)
+
+    def inverse_diagonal(self) -> Array:
+        matrix = self._triangle.whitening_matrix()
+        return np.bincount(matrix.indices, matrix.data**2, matrix.shape[1])
+
+    def inverse_blocks(self, groups: Sequence[Array]) -> Iterator[Array]:
+        matrix = self._triangle.whitening_matrix().tocsc()
+        for group in groups:
+            columns = matrix[:, group]
+            # Only the rows in use are kept, so that a small group takes a short time.
+            used, rows = np.unique(columns.indices, return_inverse=True)
+            columns = sparse.csc_array(
+                (columns.data, rows, columns.indptr), (len(used), len(group))
+            )
+            yield (columns.T @ columns).toarray()
+
+    def mean(self, new: Rows, names: Names, values: Array) -> Array:
+        return self._predictor.mean(new, names, values)
+
+    def variance(self, new: Rows, names: Names) -> Array:
+        return self._predictor.variance(new, names)
+
+    def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
+        return self._predictor.cross_covariance(new, names, others)
+
+    def draw(self, new: Rows, names: Names, values: Array, simulate: Simulator) -> dict[str, Array]:
+        return self._predictor.draw(new, names, values, simulate.rng)

@@ -1,0 +1,72 @@
+"""The distinct inputs, their order and their neighbours: all that no hyperparameter changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from pgp.core.arrays import Array
+from pgp.core.limits import require_memory
+from pgp.covariance.cells import Cells
+from pgp.covariance.vecchia.geometry import Space, spaces_of, typical_scales
+from pgp.covariance.vecchia.neighbours import (
+    coarse_to_fine,
+    earlier_neighbours,
+    local_order,
+    search_tree,
+)
+from pgp.covariance.vecchia.regression import Regressions
+from pgp.inputs import Rows
+from pgp.terms import Term
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Rows are stored with nearby ones together, and conditioned on one another in `order`."""
+
+    cells: Cells
+    rows: Rows
+    scales: Array
+    spaces: list[Space]
+
+    @classmethod
+    def of(cls, terms: Sequence[Term], rows: Rows, scales: Array | None) -> "Layout":
+        """The layout for these scales, or else for the terms' own, which must be numbers."""
+        columns = [c for term in terms for c in term.membership(rows) + term.coordinates(rows)]
+        cells = Cells.of(list({id(column): column for column in columns}.values()), len(rows))
+        distinct = rows.take(cells.first)
+        scales = typical_scales(terms, distinct) if scales is None else np.array(scales, float)
+        spaces = spaces_of(terms, distinct, scales)
+        cells = cells.reordered(local_order(np.hstack([s.points(distinct) for s in spaces])))
+        return cls(cells, rows.take(cells.first), scales, spaces)
+
+    def points(self, rows: Rows) -> list[Array]:
+        """Some rows in each space."""
+        return rows.remember(("points", self), lambda: [s.points(rows) for s in self.spaces])
+
+    @cached_property
+    def order(self) -> Array:
+        """The rows, from coarse to fine."""
+        return coarse_to_fine(np.hstack(self.points(self.rows)))
+
+    @cached_property
+    def trees(self) -> list[KDTree]:
+        """The rows in each space, ready to be searched."""
+        return [search_tree(points) for points in self.points(self.rows)]
+
+    def regressions(self, count: int) -> Regressions:
+        """Each row with its `count` nearest earlier rows. They are searched for only once."""
+
+        def search() -> Regressions:
+            length = len(self.rows)
+            require_memory(
+                4 * length * (count + 1),
+                f"Vecchia with {count} neighbours on {length:,} inputs",
+                "Use fewer neighbours.",
+            )
+            neighbours = earlier_neighbours(self.points(self.rows), self.order, count)
+            return Regressions(np.column_stack([neighbours, np.arange(length)]), self.rows)
+
+        return self.rows.remember(("regressions", self, count), search)

@@ -1,0 +1,111 @@
+"""Orderings and nearest neighbours. A space is an array of points, one for each row.
+
+Terms that measure distance differently each have a space, and take turns to name a neighbour.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from pgp.core.arrays import Array
+from pgp.core.limits import chunks
+
+_GROWTH = 1.5
+
+
+def search_tree(points: Array) -> KDTree:
+    """A tree of the kind that is quickest to build."""
+    return KDTree(points, balanced_tree=False, compact_nodes=False)
+
+
+def local_order(points: Array) -> Array:
+    """An order that keeps nearby points together, so that the processor's cache serves them."""
+    return KDTree(points).indices
+
+
+def ranks(order: Array) -> Array:
+    """The position of each row in `order`."""
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(order))
+    return rank
+
+
+def coarse_to_fine(points: Array) -> Array:
+    """An approximate maximin order: each point is about as far as any from those before it.
+
+    It starts from a fixed shuffle, and moves back the points that have an earlier one nearby.
+    """
+    order = np.random.RandomState(0).permutation(len(points))  # this stream never changes
+    nearest = _earlier_in(points, ranks(order), 1)[:, 0]
+    squared = ((points - points[nearest]) ** 2).sum(axis=1)
+    squared[order[:1]] = np.inf
+    # Coarse levels leave the ties of a grid shuffled, rather than sorted by rounding errors.
+    level = np.floor(2 * np.log2(squared + 1))
+    return order[np.argsort(-level[order], kind="stable")]
+
+
+def earlier_neighbours(spaces: Sequence[Array], order: Array, count: int) -> Array:
+    """Each point's nearest among those before it in `order`, padded with the point itself."""
+    rank = ranks(order)
+    found = [_earlier_in(points, rank, count) for points in spaces]
+    return _take_turns(found, np.arange(len(order)))
+
+
+def nearest_neighbours(trees: Sequence[KDTree], spaces: Sequence[Array], count: int) -> Array:
+    """The nearest of the trees' points to each new point. They must hold `count` at least."""
+    found = np.empty((len(spaces[0]), count), dtype=np.intp)
+    for part in chunks(len(found), count):
+        pairs = zip(trees, spaces, strict=True)
+        lists = [tree.query(points[part], count)[1].reshape(-1, count) for tree, points in pairs]
+        found[part] = _take_turns(lists, np.full(len(lists[0]), -1))
+    return found
+
+
+def _earlier_in(points: Array, rank: Array, count: int) -> Array:
+    """Searches trees of ever longer beginnings of the order, most of whose points are earlier."""
+    found = np.repeat(np.arange(len(points))[:, None], count, axis=1)
+    start = 0
+    while count and start < len(points):
+        stop = min(len(points), max(2 * count, int(_GROWTH * start)))
+        members = np.flatnonzero(rank < stop)
+        tree = search_tree(points[members])
+        waiting = members[rank[members] >= start]
+        asked = int(1.3 * count) + 3
+        while len(waiting):
+            asked = min(asked, stop)
+            unfinished = []
+            for part in chunks(len(waiting), 8 * asked):
+                rows = waiting[part]
+                near = members[tree.query(points[rows], asked)[1].reshape(-1, asked)]
+                earlier = rank[near] < rank[rows, None]
+                found[rows, : min(count, asked)] = _first(near, earlier, rows, count)
+                unfinished.append(rows[earlier.sum(axis=1) < np.minimum(count, rank[rows])])
+            waiting = np.concatenate(unfinished)
+            asked *= 2
+        start = stop
+    return found
+
+
+def _first(candidates: Array, usable: Array, padding: Array, count: int) -> Array:
+    """The first `count` usable candidates of each row, and then its padding."""
+    places = np.argsort(~usable, axis=1, kind="stable")[:, :count]
+    return np.take_along_axis(np.where(usable, candidates, padding[:, None]), places, axis=1)
+
+
+def _take_turns(lists: Sequence[Array], padding: Array) -> Array:
+    """One list as long as each of `lists`: their first entries, then their second, each once."""
+    if len(lists) == 1 or not lists[0].size:
+        return lists[0]
+    merged = np.empty_like(lists[0])
+    count = merged.shape[1]
+    for part in chunks(len(merged), 8 * count * len(lists)):
+        candidates = np.stack([found[part] for found in lists], axis=2)
+        candidates = candidates.reshape(len(candidates), -1)
+        by_value = np.argsort(candidates, axis=1, kind="stable")
+        is_first = np.diff(np.take_along_axis(candidates, by_value, axis=1), prepend=-1) != 0
+        usable = np.empty_like(is_first)
+        np.put_along_axis(usable, by_value, is_first, axis=1)
+        usable &= candidates != padding[part, None]
+        merged[part] = _first(candidates, usable, padding[part], count)
+    return merged

@@ -1,0 +1,92 @@
+"""The covariance under Vecchia's approximation, and its sparse root."""
+
+import numpy as np
+
+from pgp.core.arrays import LOG_2PI, Array, Value, namespace, spread
+from pgp.covariance.base import Cost, Reparameterised, Structure
+from pgp.covariance.vecchia.factor import VecchiaFactor
+from pgp.covariance.vecchia.layout import Layout
+from pgp.covariance.vecchia.posterior import posterior_mean, posterior_root
+from pgp.covariance.vecchia.prediction import Predictor
+from pgp.covariance.vecchia.regression import radial_forms
+from pgp.covariance.vecchia.triangle import Triangle
+from pgp.inputs import Pairs
+from pgp.terms import Term, total_covariance
+
+NUGGET = 1e-9
+"""The share of its variance that a latent value gains when its neighbours nearly fix it."""
+NEEDS_NUGGET = 1e-6
+"""Nearly fixed: less than this share of the variance is left. The nugget fades out by twice it."""
+FLOOR = 1e-150
+"""Stands in for a variance of exactly zero, which has no share to take."""
+
+
+class VecchiaStructure(Structure):
+    """Any terms, approximated together. `factor` approximates K + noise, and the root K itself."""
+
+    name = "vecchia"
+
+    def __init__(self, terms: tuple[Term, ...], layout: Layout, neighbours: int) -> None:
+        self.terms = terms
+        self.layout = layout
+        self.cells = layout.cells
+        self.rows = layout.rows
+        self.root_size = len(self.rows)
+        self.neighbours = min(neighbours, len(self.rows) - 1)
+        self._asked = neighbours
+        self.reason = (
+            f"each of {len(self.rows):,} distinct inputs is conditioned on its "
+            f"{self.neighbours} nearest earlier ones"
+        )
+
+    @property
+    def scales(self) -> Array:
+        """The lengths by which the inputs were scaled, which `Vecchia.structure` accepts back."""
+        return self.layout.scales
+
+    def with_neighbours(self, neighbours: int) -> "VecchiaStructure":
+        """The same rows in the same order, with another number of neighbours."""
+        return VecchiaStructure(self.terms, self.layout, neighbours)
+
+    def cost(self, columns: int = 1) -> Cost:
+        width = self.neighbours + 1
+        flops = width**3 + 40 * len(self.terms) * width**2 + 8 * width * columns
+        entries = 4 * (width + columns)
+        if radial_forms(self.terms, self.rows) is None:
+            entries += width**2 // 2 + 24 * width * len(self.terms)
+        return Cost(len(self.rows) * flops, len(self.rows) * entries)
+
+    def factor(self, noise: Value) -> VecchiaFactor:
+        predictor = Predictor(self.terms, self.layout, self._asked, noise)
+        return VecchiaFactor(self, noise, self._triangle(noise), predictor)
+
+    def root_times(self, white: Value) -> Value:
+        return self._triangle(self.nuggets()).root_times(white)
+
+    def nuggets(self) -> Value:
+        variances = total_covariance(self.terms, Pairs.diagonal(self.rows))
+        full = NUGGET * variances + FLOOR
+        left = self._triangle(full).variances
+        xp = namespace(left)
+        needed = xp.clip(2 - left / (NEEDS_NUGGET * variances + FLOOR), 0.0, 1.0)
+        return full * xp.where(left > 0, needed, np.nan)
+
+    @property
+    def white_size(self) -> int:
+        return len(self.rows)
+
+    def reparameterise(self, pseudo: Value, noise: Value, white: Value) -> Reparameterised:
+        """F = mean + root z for an approximate posterior, with exactly the density of the prior."""
+        precisions = spread(1 / noise, len(self.rows))
+        prior = self._triangle(self.nuggets())
+        root = posterior_root(prior, precisions)
+        values = posterior_mean(prior, root, pseudo, precisions) + root.root_times(white[:, None])
+        log_ratio = namespace(root.variances).log(prior.variances / root.variances).sum()
+        deviance = (prior.whiten(values) ** 2).sum() + log_ratio + len(self.rows) * LOG_2PI
+        return Reparameterised(values[:, 0], (values[:, 0],), -0.5 * deviance)
+
+    def _triangle(self, noise: Value) -> Triangle:
+        regressions = self.layout.regressions(self.neighbours)
+        weights, variances = regressions(self.terms, spread(noise, len(self.rows)))
+        variances = namespace(variances).where(variances > 0, variances, np.nan)
+        return Triangle(weights, variances, regressions.sets, self.layout.order)
