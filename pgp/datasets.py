@@ -1,4 +1,6 @@
-"""Example data that come with pgp's dependencies."""
+"""Example data that come with pgp."""
+
+from importlib import resources
 
 import pandas as pd
 
@@ -8,14 +10,15 @@ __all__ = ["mauna_loa"]
 def mauna_loa() -> pd.DataFrame:
     """Weekly atmospheric CO₂ at Mauna Loa Observatory, 1958 to 2001: 2,225 readings.
 
-    The record is by C. D. Keeling and T. P. Whorf of the Scripps Institution of Oceanography. It
-    is in the public domain and ships with statsmodels. Weeks without a reading are left out.
+    The record is by C. D. Keeling and T. P. Whorf of the Scripps Institution of Oceanography,
+    published in 2004 by the Carbon Dioxide Information Analysis Center. It is in the public
+    domain, and this copy is the one that statsmodels distributes. Weeks without a reading are
+    left out.
 
     Returns
     -------
     pandas.DataFrame
         The columns `date` and `co2`, in parts per million.
     """
-    from statsmodels.datasets import co2
-
-    return co2.load_pandas().data.dropna().rename_axis("date").reset_index()
+    with (resources.files("pgp") / "data" / "mauna_loa.csv.gz").open("rb") as file:
+        return pd.read_csv(file, compression="gzip", parse_dates=["date"])

@@ -13,6 +13,8 @@ from test_hard_cases import AT, LOGP, MEAN, X, Y
 
 import pgp
 from pgp import GP, bases, kernels
+from pgp.core.limits import control_group_limit
+from pgp.parameters.values import flag
 
 F = GP("f", kernel=kernels.Matern52(0.7))
 HOURS = pd.to_timedelta(X * 24, unit="h")
@@ -296,3 +298,52 @@ def test_a_series_lends_its_name():
     post = GP("f", kernel=kernels.Matern52(0.7, on="a")).condition(TABLE["a"], Y, 0.1)
     assert_allclose(post.mean({"b": 9.0, "a": AT}), MEAN)
     assert_allclose(post.mean(AT, wrt="a"), F.condition(X, Y, 0.1).mean(AT, wrt=0))
+
+
+@pytest.mark.parametrize("sigma", [kernels.Matern32(1.0), bases.Polynomial(1), F])
+def test_a_kernel_is_not_noise(sigma):
+    for call in every_entry(F, X, Y, sigma)[:2]:
+        with pytest.raises(pgp.InputError, match="as a component"):
+            call()
+
+
+def test_flags_must_be_booleans():
+    assert flag(np.True_, "centered") is True and flag(False, "centered") is False
+    for value in ({"a": False}, "False", [False], None, 0.5):
+        with pytest.raises(pgp.InputError, match="centered=.*True or False"):
+            flag(value, "centered")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/jobs/7/step", {"jobs/7/memory.max": 2e9, "jobs/7/step/memory.max": "max"}, 2e9),
+        ("0::/jobs/7", {"memory.max": 8e9, "jobs/7/memory.max": 1e9, "jobs/8/memory.max": 1}, 1e9),
+        ("5:cpu:/a\n4:memory:/slurm/7", {"memory/slurm/7/memory.limit_in_bytes": 3e9}, 3e9),
+        ("4:memory:/docker/unseen", {"memory/memory.limit_in_bytes": 4e9}, 4e9),
+        ("0::/", {"memory.max": "max"}, np.inf),
+    ],
+)
+def test_the_limit_of_the_process_s_own_control_group(tmp_path, membership, files, limit):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (contents | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert control_group_limit(tmp_path) == limit
+
+
+def test_the_memory_limit_follows_the_address_space(monkeypatch):
+    resource = pytest.importorskip("resource")
+    monkeypatch.delenv("PGP_MEMORY_LIMIT", raising=False)
+    monkeypatch.setattr(resource, "getrlimit", {resource.RLIMIT_AS: (2_000_000, -1)}.get)
+    x = np.random.default_rng(0).random((300, 2))
+    with pytest.raises(pgp.InputError, match="limit is 1.0 MB"):
+        F.condition(x, x[:, 0], 0.1)
+
+
+def test_mauna_loa():
+    table = pgp.datasets.mauna_loa()
+    assert table.shape == (2225, 2) and table["date"].is_monotonic_increasing
+    assert table.iloc[0].to_dict() == {"date": pd.Timestamp("1958-03-29"), "co2": 316.1}
+    assert table.iloc[-1].to_dict() == {"date": pd.Timestamp("2001-12-29"), "co2": 371.5}
+    assert_allclose(table["co2"].sum(), 756816.5, rtol=1e-12)

@@ -1,7 +1,9 @@
 """The memory limit, checked before anything large is allocated."""
 
+import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +21,8 @@ def set_memory_limit(limit: float | str | None) -> float | None:
     ----------
     limit : float, str or None
         Bytes, or a size such as ``"8GB"``. None restores the default: the environment
-        variable ``PGP_MEMORY_LIMIT`` if it is set, or else half of the machine's memory.
+        variable ``PGP_MEMORY_LIMIT`` if it is set, or else half of what the process may use:
+        the least of the machine's memory, its control group's limit and ``ulimit -v``.
 
     Returns
     -------
@@ -27,7 +30,8 @@ def set_memory_limit(limit: float | str | None) -> float | None:
         The setting that was in force, which can be passed back to restore it.
     """
     global _limit
-    previous, _limit = _limit, None if limit is None else _parse(limit)
+    previous = _limit
+    _limit = None if limit is None else _parse(limit)
     return previous
 
 
@@ -36,7 +40,7 @@ def memory_limit() -> float:
     if _limit is not None:
         return _limit
     setting = os.environ.get("PGP_MEMORY_LIMIT")
-    return _parse(setting) if setting else _MACHINE_MEMORY / 2
+    return _parse(setting) if setting else min(_MACHINE_MEMORY, _address_space()) / 2
 
 
 def require_memory(entries: float, what: str, remedy: str) -> None:
@@ -69,15 +73,45 @@ def _parse(limit: float | str) -> float:
     return float(match[1]) * _UNITS[match[2] or ""]
 
 
-def _machine_memory() -> float:
+def _physical_memory() -> float:
     try:
-        physical = float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        return float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     except (AttributeError, ValueError, OSError):  # Windows has no sysconf
-        physical = 16e9
-    try:  # a container may be allowed less than the machine has
-        return min(physical, float(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return physical
+        return 16e9
 
 
-_MACHINE_MEMORY = _machine_memory()
+def _address_space() -> float:
+    """RLIMIT_AS, read each time since a program may set it after importing pgp."""
+    if sys.platform == "win32":
+        return float("inf")
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return float("inf") if limit == resource.RLIM_INFINITY else float(limit)
+
+
+def control_group_limit(root: Path = Path("/")) -> float:
+    """The least memory limit on this process's control group and those above it, v1 or v2."""
+    mount = root / "sys/fs/cgroup"
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        memberships = ["0::/"]
+    files: list[Path] = []
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        own = Path(group.lstrip("/"))
+        # A container may see its own group at the top of the mount, which the parents include.
+        lineage = [own, *own.parents]
+        if not controllers:
+            files += [mount / folder / "memory.max" for folder in lineage]
+        elif "memory" in controllers.split(","):
+            files += [mount / controllers / folder / "memory.limit_in_bytes" for folder in lineage]
+    limit = float("inf")
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limit = min(limit, float(file.read_text()))
+    return limit
+
+
+_MACHINE_MEMORY = min(_physical_memory(), control_group_limit())

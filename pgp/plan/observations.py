@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pgp.core.arrays import Array, Value, folded, is_tensor, ndim, shape_of
+from pgp.core.display import Printable
 from pgp.core.tree import Node, walk
 from pgp.errors import InputError, warn
 from pgp.inputs import Key, Rows, Table
@@ -145,10 +146,10 @@ def row_values(
         if value.by is None and len(groupings) != 1:
             raise InputError(f"{name}'s PerGroup needs by= to name its column of labels.")
         return parameter(value if value.by else value.replace(by=groupings.pop()), name, sign)
-    if isinstance(value, Node):
+    if isinstance(value, Node | Printable) or type(value).__module__.startswith("pymc.gp"):
         raise InputError(
-            f"{name} is {value!r}, but it takes numbers: one, one a row, a column's name or a "
-            "PerGroup. For correlated noise or a random effect, add it to the GP as a component: "
+            f"{name} cannot be a {type(value).__name__}. It takes a number, one number a row, a "
+            "column's name or a PerGroup. For correlated noise, add it as a component instead: "
             "f + pgp.GP('noise', kernel=...)."
         )
     value = folded(without_dims(value))
