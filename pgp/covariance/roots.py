@@ -5,10 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from pgp.core.arrays import EPSILON, Array
+from pgp.core.arrays import EPSILON, Array, Value
 from pgp.errors import NotMercerError
 
 MERCER_TOLERANCE = 1e-8
+NUGGET = 1e-9
+"""The share of its variance that a latent value gains when its matrix is nearly singular."""
+NEEDS_NUGGET = 1e-6
+"""Nearly singular: the other values leave one less than this share of its variance."""
+FLOOR = 1e-150
+"""Stands in for a variance of exactly zero, which has no share to take."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,8 @@ class Root:
     @classmethod
     def of(cls, covariance: Array) -> "Root":
         """A pivoted Cholesky factor, taken on the correlations so that units play no part."""
-        n, sd = len(covariance), np.sqrt(np.maximum(covariance.diagonal(), 0))
+        n = len(covariance)
+        sd = np.sqrt(np.maximum(covariance.diagonal(), 0))
         tolerance = (16 + n) * EPSILON
         if not sd.any():
             return cls(np.zeros((n, 0)), np.zeros(0, dtype=int), tolerance)
@@ -37,6 +44,37 @@ class Root:
     def whiten(self, values: Array) -> Array:
         """The z with F z = B, from the rows of B at the pivots."""
         return solve_lower(self.factor[self.pivots], values[self.pivots])
+
+
+def added_variance(share: Value, variance: Value) -> Value:
+    """The nugget that a share of the variance stands for."""
+    return share * variance + FLOOR * (share > 0)
+
+
+def smooth_root(covariance: Array) -> tuple[Array, float]:
+    """A Cholesky factor without pivoting, and the share of nugget that it took.
+
+    If even that fails, the factor is zero and the share NaN.
+    """
+    variances = covariance.diagonal()
+    factor = lower_factor(covariance)
+    if factor is not None:
+        precisions = (invert_lower(factor) ** 2).sum(axis=0)
+        if (precisions * variances * NEEDS_NUGGET < 1).all():
+            return factor, 0.0
+    factor = lower_factor(covariance + np.diag(added_variance(np.array(NUGGET), variances)))
+    return (np.zeros(covariance.shape), np.nan) if factor is None else (factor, NUGGET)
+
+
+def lower_factor(covariance: Array) -> Array | None:
+    """The Cholesky factor, if there is one."""
+    factor, failed = lapack.dpotrf(covariance.T, lower=1, clean=1)
+    return None if failed or not np.isfinite(factor.diagonal()).all() else factor
+
+
+def invert_lower(factor: Array) -> Array:
+    """L⁻¹."""
+    return lapack.dtrtri(factor, lower=1)[0] if factor.size else factor
 
 
 def solve_lower(factor: Array, values: Array, transpose: bool = False) -> Array:

@@ -1,0 +1,5 @@
+"""No structure: one covariance matrix."""
+
+from pgp.covariance.dense.structure import Dense
+
+__all__ = ["Dense"]

@@ -1,0 +1,136 @@
+"""One Cholesky factor of an array, pivoted if the matrix is singular or nearly so."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg, sparse
+
+from pgp.core.arrays import Array, Value, is_tensor
+from pgp.covariance.base import Covariance, Factor
+from pgp.covariance.roots import (
+    Root,
+    invert_lower,
+    lower_factor,
+    require_mercer,
+    solve_lower,
+    triangle,
+)
+
+WELL_POSED = 1e-8
+"""The least pivot, as a share of the variance, at which a plain factorisation is trusted."""
+
+
+class DenseFactor(Factor):
+    """Holds L for the cells `kept`. Any others are determined by those.
+
+    If there are others, `solve` gives them no weight: that is one solution for values in the range
+    of S. `logdet` is then the log pseudo-determinant over all the rows, of which each cell has
+    `copies`, less the Σ log copies that merging them accounts for.
+    """
+
+    def __init__(
+        self,
+        covariance: Covariance,
+        matrix: Array,
+        noise: Array,
+        copies: Array,
+        compiled: Callable[[Value, bool], Factor],
+    ) -> None:
+        self.covariance = covariance
+        self.noise = noise
+        self._compiled = compiled
+        self.kept = np.arange(len(matrix))
+        matrix[self.kept, self.kept] += noise
+        self.variances = matrix.diagonal().copy()
+        lower = lower_factor(matrix)
+        if lower is None and not np.isfinite(matrix).all():
+            self.lower = np.eye(len(matrix))
+            self.logdet = np.inf
+            self.least_pivot = 0.0
+            return
+        if lower is None or (lower.diagonal() ** 2 < WELL_POSED * self.variances).any():
+            require_mercer(matrix, " + ".join(repr(term.kernel) for term in covariance.terms))
+            self.root = Root.of(matrix)
+            self.kept = self.root.pivots
+            self.nullity = len(matrix) - len(self.kept)
+            lower = self.root.factor[self.kept]
+        self.lower = lower
+        pivots = lower.diagonal() ** 2
+        self.least_pivot = float((pivots / self.variances[self.kept]).min(initial=1.0))
+        if self.nullity and len(pivots):
+            pivots = triangle(self.root.factor * np.sqrt(copies)[:, None]).diagonal() ** 2
+        self.logdet = float(np.log(pivots).sum() - (np.log(copies).sum() if self.nullity else 0))
+
+    def solve(self, values: Value) -> Value:
+        if is_tensor(values):
+            return self._for_graphs.solve(values)
+        solved = np.zeros(values.shape)
+        solved[self.kept] = solve_lower(self.lower, self.whiten(values), transpose=True)
+        return solved
+
+    def quadratic(self, residual: Value) -> Value:
+        if is_tensor(residual):
+            return self._for_graphs.quadratic(residual)
+        return (self.whiten(residual[:, None]) ** 2).sum()
+
+    def deviance(self, residual: Value) -> Value:
+        if is_tensor(residual):
+            return self._for_graphs.deviance(residual)
+        return super().deviance(residual)
+
+    def gram(self, design: Value | sparse.csr_array) -> Value:
+        if is_tensor(design):
+            return self._for_graphs.gram(design)
+        white = self.whiten(design.toarray() if isinstance(design, sparse.csr_array) else design)
+        return white.T @ white
+
+    def whiten(self, values: Array) -> Array:
+        return solve_lower(self.lower, values[self.kept])
+
+    def inverse_diagonal(self) -> Array:
+        diagonal = np.zeros(len(self.variances))
+        diagonal[self.kept] = (invert_lower(self.lower) ** 2).sum(axis=0)
+        return diagonal
+
+    def inverse_blocks(self, groups: Sequence[Array]) -> Iterator[Array]:
+        inverse = np.zeros((len(self.kept), len(self.variances)))
+        inverse[:, self.kept] = invert_lower(self.lower)
+        for rows in groups:
+            columns = inverse[:, rows]
+            yield columns.T @ columns
+
+    def outside_range(self, values: Array) -> Array:
+        return self._null_space.T @ values if self.nullity else super().outside_range(values)
+
+    def tolerance(self, residual: Array) -> float:
+        """The length of a vector's `outside_range` that rounding can explain."""
+        if not self.nullity:
+            return 0.0
+        return float(np.linalg.norm(np.delete(self._allowed(residual), self.kept)))
+
+    def unreachable(self, residual: Array) -> tuple[int, float] | None:
+        """The cell that S most clearly cannot fit, and its misfit. None if rounding explains all."""
+        if not self.nullity:
+            return None
+        misfit = np.abs(residual - self.root.factor @ self.whiten(residual[:, None])[:, 0])
+        excess = misfit - self._allowed(residual)
+        worst = int(np.argmax(excess))
+        return (worst, float(misfit[worst])) if excess[worst] > 0 else None
+
+    def _allowed(self, residual: Array) -> Array:
+        """The misfit that rounding can explain in each cell."""
+        # A dropped value keeps up to this much sd, and rougher data may use more of it.
+        unresolved = np.sqrt(self.root.tolerance * self.variances)
+        size = np.abs(residual).max()
+        roughness = np.sqrt(self.quadratic(residual))
+        return 10 * unresolved + np.minimum(unresolved * roughness, 1e-4 * size) + 1e-12 * size
+
+    @cached_property
+    def _null_space(self) -> Array:
+        return linalg.qr(self.root.factor)[0][:, len(self.kept) :]
+
+    @cached_property
+    def _for_graphs(self) -> Factor:
+        """The same factor in the form that graphs take, which has no pivoting."""
+        return self._compiled(self.noise, True)
