@@ -34,7 +34,11 @@ class Pools(NamedTuple):
 
     @classmethod
     def of(
-        cls, design: Array | sparse.csr_array, schedule: Schedule, cells: list[Array], factors: Array
+        cls,
+        design: Array | sparse.csr_array,
+        schedule: Schedule,
+        cells: list[Array],
+        factors: Array,
     ) -> "Pools":
         """The pools, from each group's cells and factor."""
         require_shape(design, (schedule.extent[ROWS], None))

@@ -122,14 +122,18 @@ def root_times(packed: Any, white: Any, shares: Any, *rest: Any) -> Any:
         rows = _rows(table[members])
         matrices = _matrices(packed, table[members])
         factors = _cholesky(matrices, added_variance(shares[members, None], _diagonals(matrices)))
-        values = values.at[rows].set((factors @ _side_by_side(white, rows)).reshape(*rows.shape, -1))
+        values = values.at[rows].set(
+            (factors @ _side_by_side(white, rows)).reshape(*rows.shape, -1)
+        )
     return (values,)
 
 
 def radial(scales: Any, variances: Any, points: Any, terms: Array, firsts: Array) -> Any:
     """The packed entries."""
     lengths = np.arange(1, len(firsts) + 1) - firsts
-    lags = points[:, np.repeat(np.arange(len(firsts)), lengths)] - points[:, ranges(firsts, lengths)]
+    lags = (
+        points[:, np.repeat(np.arange(len(firsts)), lengths)] - points[:, ranges(firsts, lengths)]
+    )
     squares = (lags * scales[:, None]) ** 2
     packed = 0.0
     for t, (order, start, stop) in enumerate(terms):

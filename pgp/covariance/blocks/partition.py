@@ -113,7 +113,9 @@ class Partition:
         """The pairs of cells that the packed entries stand for."""
         cells, firsts = self.points
         lengths = np.arange(1, len(cells) + 1) - firsts
-        return Pairs(self.rows, self.rows, np.repeat(cells, lengths), cells[ranges(firsts, lengths)])
+        return Pairs(
+            self.rows, self.rows, np.repeat(cells, lengths), cells[ranges(firsts, lengths)]
+        )
 
     def factor_of_group(self, schedule: Schedule) -> Array:
         """Each group's row in one of the two schedules."""

@@ -121,7 +121,9 @@ class SpectralFactor(GridFactor):
         shape = self.grid.shape
         total = 0.0
         for axis, coupling in self.couplings.items():
-            others = [np.ones(n) if k == axis else hold(self.spectra[k]) for k, n in enumerate(shape)]
+            others = [
+                np.ones(n) if k == axis else hold(self.spectra[k]) for k, n in enumerate(shape)
+            ]
             total += along(partial(pt.dot, coupling), outer(others) * weights, shape, axis)
         return total
 
