@@ -17,6 +17,7 @@ import math
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import inlined, inner
 from pgp.core.arrays import Array
+from pgp.covariance.roots import FLOOR
 from pgp.kernels.oscillator import NEAR_CRITICAL
 
 BROWNIAN = 0
@@ -33,8 +34,6 @@ FORGOTTEN = 60.0
 """After this many decay times, a state has no memory of its past."""
 INTENSITIES = (0.0, 2.0, 4.0, 16 / 3, 0.0)
 """Of the white noise. An oscillator's is 4γ."""
-FLOOR = 1e-150
-"""Stands in for a variance of exactly zero, which has no share to take."""
 SHORT_SWING = 0.01
 """Where (1 + γ) x is below this, the closed form of `short_swing_variance` cancels."""
 _SHORT = 0.15  # below this step the closed-form moments cancel, and their series are used

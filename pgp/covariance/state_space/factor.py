@@ -1,6 +1,8 @@
-"""K + noise for Markov chains. Each question is one pass of the filter, and perhaps the smoother."""
+"""K + noise for Markov chains. Each question is one pass of the filter, or there and back."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +12,7 @@ from pgp.core.arrays import Array, Value, namespace
 from pgp.core.limits import CHUNK_ENTRIES
 from pgp.covariance.base import Factor, Names
 from pgp.covariance.state_space.chains import Chains, Filtered, filter_for, readings_of
-from pgp.covariance.state_space.dynamics import SLOPE
+from pgp.covariance.state_space.dynamics import OMITTED, SLOPE
 from pgp.covariance.state_space.joint import JOINT_BLOCKS
 from pgp.covariance.state_space.recursions import DEVIANCE, SOLVE, WHITEN
 from pgp.inputs import Rows, Stacked
@@ -74,7 +76,7 @@ class KalmanFactor(Factor):
         return self._filter(values, WHITEN).values
 
     def innovations(self, values: Array) -> tuple[Array, Array]:
-        """Each cell's standardised residual and its variance, given those before it in its chain."""
+        """Each cell's standardised residual and its variance, given its chain's earlier cells."""
         filtered = self._filter(values, WHITEN, variances=True)
         return filtered.values, filtered.variances
 
@@ -85,8 +87,8 @@ class KalmanFactor(Factor):
         smoothed = self._filter(self._no_values(), SOLVE, variances=True)
         entries = np.cumsum([len(group) ** 2 for group in groups], dtype=np.int64)
         batches = entries // max(CHUNK_ENTRIES, len(self.covariance.rows))
-        for batch in np.unique(batches):
-            yield from self._joint(smoothed, [groups[k] for k in np.flatnonzero(batches == batch)])
+        for _, batch in groupby(zip(batches, groups, strict=True), itemgetter(0)):
+            yield from self._joint(smoothed, [group for _, group in batch])
 
     def mean(self, new: Rows, names: Names, values: Array) -> Array:
         if new.widths:
@@ -135,9 +137,8 @@ class KalmanFactor(Factor):
         )
         reads = [structure.reads]
         for names in sums:
-            reads.append(
-                np.outer(merged.readings, [term.name in names for term in structure.terms])
-            )
+            chosen = [term.name in names for term in structure.terms]
+            reads.append(np.where(chosen, merged.readings[:, None], OMITTED))
             if SLOPE in merged.readings:
                 merged.chains.require_slopes(self.terms_of(names))
         noise = np.full(len(merged.kinds), np.inf)
@@ -148,7 +149,7 @@ class KalmanFactor(Factor):
         chains = merged.chains
         outputs = filter_for(structure.size)(
             chains.parameters(structure.terms), noise, padded, chains.times, chains.starts,
-            structure.models, merged.kinds, np.vstack(reads), SOLVE, values is None, len(noise),
+            structure.models, merged.kinds, np.vstack(reads), SOLVE, values is None,
         )  # fmt: skip
         return Filtered(*outputs), merged.new
 

@@ -35,6 +35,7 @@ from pgp.covariance.state_space.kalman import (
     filter_shapes,
     parameters_of,
     restore,
+    segment_for,
     state_size,
 )
 from pgp.covariance.state_space.recursions import (
@@ -52,14 +53,6 @@ from pgp.covariance.state_space.recursions import (
     square_back,
     tape_steps,
 )
-
-SEGMENT = 256
-_CACHED = 2**17  # a tape with no more entries than this stays in the cache
-
-
-def segment_for(rows: int, d: int, columns: int) -> int:
-    """How many rows to tape at once."""
-    return rows if rows * record_size(d, columns) <= _CACHED else SEGMENT
 
 
 @inlined
@@ -108,9 +101,8 @@ def _through_dampings(
                     moved = 0.0
                     for i in range(max(k - 1, 0), d):
                         moved += a[k * d + i] * (p[i * d + j] - (i == j) - u[i] * u[j] * precision)
-                    total += (
-                        2 * moved * (upper * d_p[first * d + k] + lower * d_p[first * d + d + k])
-                    )
+                    d_row = at(d_p, k * d + first)
+                    total += 2 * moved * (upper * d_row[0] + lower * d_row[1])
                 for c in range(sweep.columns):
                     mean = means[c * (d + 1) + j] + u[j] * precision * means[c * (d + 1) + d]
                     d_mean = at(d_means, c * d + first)
@@ -229,7 +221,7 @@ def _collect(
 
 def kalman_gradient(
     parameters: Array, noise: Array, values: Array, times: Array, starts: Array, models: Array,
-    kinds: Array, reads: Array, mode: int, with_variances: int, segment: int,
+    kinds: Array, reads: Array, mode: int, with_variances: int,
     out: Array, logdet: float, nuggets: Array, least: float, variances: Array,
     saved: Array, tape: Array, used: Array, seed: Array, logdet_seed: float, nugget_seeds: Array,
     d_parameters: Array, d_noise: Array, d_values: Array,
@@ -251,25 +243,15 @@ def kalman_gradient(
     d_source = at(white, n * columns) if solves else at(d_values, 0)
     checkpoints = at(own_saved, 0) if solves else at(saved, 0)
     scratch = at(own_tape, 0)
-    segment = len(own_tape) if solves else segment
+    segment = len(own_tape)
     current = at(work, 0)
     carried = at(current, size)
     carried_size = d * d + d + columns * d + len(reads) * (d + 1)
     chain = at(carried, carried_size)
-    sweep = Sweep(
-        noise, times, models, kinds, source, columns, WHITEN if solves else mode, chain, size
-    )
-    again = Sweep(
-        noise,
-        times,
-        models,
-        kinds,
-        source,
-        columns,
-        COLOUR if mode == COLOUR else DEVIANCE,
-        chain,
-        size,
-    )
+    mode = WHITEN if solves else mode
+    sweep = Sweep(noise, times, models, kinds, source, columns, mode, chain, size)
+    quickest = COLOUR if mode == COLOUR else DEVIANCE  # which leaves the same tape
+    again = Sweep(noise, times, models, kinds, source, columns, quickest, chain, size)
     damped = False
     for t in range(len(models)):
         damped |= models[t] == OSCILLATOR
@@ -304,8 +286,9 @@ def kalman_gradient(
         while last > start:
             first = max((last - 1) // segment * segment, start)
             before = at(checkpoints, first // segment * size)
-            records = at(scratch if solves else at(tape, 0), first * size)
-            if segment < n:
+            records = at(scratch if solves else at(tape, 0), first % segment * size)
+            # The tape still holds the segment that was filtered last.
+            if first < (starts[g + 1] - 1 if solves else n - 1) // segment * segment:
                 records = scratch
                 restore(before, first == start, current, size, d)
                 tape_steps(again, own, start, first, last, records, state)
@@ -326,8 +309,8 @@ def kalman_gradient(
 
 def gradient_shapes(*arguments: Any) -> list[tuple[int, ...]]:
     """The shapes of `kalman_gradient`'s outputs."""
-    parameters, noise, values, _, _, models, _, reads, mode, _, segment, *taken = arguments
-    shapes = filter_shapes(*arguments[:11])
+    parameters, noise, values, _, _, models, _, reads, mode, _, *taken = arguments
+    shapes = filter_shapes(*arguments[:10])
     for value, shape in zip(taken, shapes + shapes[:3], strict=True):
         require_shape(value, shape)
     n, m = values.shape
@@ -335,7 +318,7 @@ def gradient_shapes(*arguments: Any) -> list[tuple[int, ...]]:
     solves = mode == SOLVE
     columns = 2 * m if solves else m
     size = record_size(d, columns)
-    segment = segment_for(n, d, columns) if solves else segment
+    segment = segment_for(n, size)
     carried = d * d + d + columns * d + len(reads) * (d + 1)
     return [
         parameters.shape,
@@ -343,6 +326,6 @@ def gradient_shapes(*arguments: Any) -> list[tuple[int, ...]]:
         values.shape,
         (3 if solves else 0, n, columns),
         (n // segment + 1 if solves else 0, size),
-        (segment if solves or segment < n else 0, size),
+        (segment, size),
         (size + carried + description_size(d, len(reads)),),
     ]

@@ -9,6 +9,7 @@ import numpy as np
 from jax.scipy import linalg, special
 
 from pgp.core.arrays import Array
+from pgp.covariance.roots import FLOOR
 from pgp.covariance.state_space import dynamics
 from pgp.covariance.state_space.dynamics import BROWNIAN, FORGOTTEN, OSCILLATOR, SLOPE, VALUE
 from pgp.covariance.state_space.kalman import NEEDS_NUGGET, NUGGET
@@ -52,7 +53,7 @@ def _step(model: int, parameters: Any, time: Any, gap: Any, first: Any) -> tuple
 def _readouts(parameters: Any, models: Array, reads: Array, ends: Any) -> tuple[Any, Any]:
     """The (chains, kinds, state) readouts, and the sizes of their prior variances."""
     readouts = []
-    levels = dynamics.FLOOR
+    levels = FLOOR
     for t, model in enumerate(models):
         rate, sd, _ = parameters[:, t].T[..., None, None]
         position, velocity = np.eye(2, dynamics.WIDTHS[model])
@@ -66,7 +67,7 @@ def _readouts(parameters: Any, models: Array, reads: Array, ends: Any) -> tuple[
 
 def kalman_filter(
     parameters: Any, noise: Any, values: Any, times: Any, starts: Array, models: Array,
-    kinds: Array, reads: Array, mode: int, with_variances: int, segment: int,
+    kinds: Array, reads: Array, mode: int, with_variances: int,
 ) -> tuple[Any, Any, Any]:  # fmt: skip
     """L⁻¹B, LB or S⁻¹B; log |S| or the deviance; and the nuggets."""
     count = len(starts) - 1

@@ -2,7 +2,7 @@
 
 Rows are sorted by group and time, and chain g owns the rows from `starts[g]` to `starts[g + 1]`.
 `parameters` is (chains, terms, 3), or has one set for all chains. A row of kind k reads
-`reads[k, t]` of term t. A long tape would leave the cache, so it holds only a `segment` of rows;
+`reads[k, t]` of term t. A long tape would leave the cache, so it holds only a segment of the rows;
 the state is saved at the start of each, and the pullback filters each segment again from there.
 """
 
@@ -29,8 +29,11 @@ NUGGET = 1e-13
 """The share of its variance that each value gains in the root of a nearly singular chain."""
 NEEDS_NUGGET = 1e-10
 """Nearly singular: an innovation has less than this share of the variance."""
+SEGMENT = 4096
+"""The most rows that are taped at once."""
+_CACHED = 2**16  # a tape with this many entries stays in the cache
 
-INPUTS = "f3 f1 f2 f1 i1 i1 i1 i2 i0 i0 i0"
+INPUTS = "f3 f1 f2 f1 i1 i1 i1 i2 i0 i0"
 OUTPUTS = "f2 f0 f2 f0 f1 f2 f2 f1"
 
 
@@ -79,7 +82,7 @@ def filter_chain(
 
 def kalman_filter(
     parameters: Array, noise: Array, values: Array, times: Array, starts: Array, models: Array,
-    kinds: Array, reads: Array, mode: int, with_variances: int, segment: int,
+    kinds: Array, reads: Array, mode: int, with_variances: int,
     out: Array, logdet: Array, nuggets: Array, least: Array, variances: Array,
     saved: Array, tape: Array, work: Array, state: State,
 ) -> None:  # fmt: skip
@@ -103,7 +106,7 @@ def kalman_filter(
         share = 0.0
         while True:
             total, lowest = filter_chain(
-                sweep, own, share, starts[g], starts[g + 1], segment, at(saved, 0), current,
+                sweep, own, share, starts[g], starts[g + 1], len(tape), at(saved, 0), current,
                 at(tape, 0), at(out, 0), at(variances, 0), len(variances) > 0, state,
             )  # fmt: skip
             if mode != COLOUR or share or (lowest > NEEDS_NUGGET and math.isfinite(total)):
@@ -127,6 +130,11 @@ def state_size(models: Array) -> int:
     return sum(WIDTHS[model] for model in models.tolist())
 
 
+def segment_for(rows: int, record: int) -> int:
+    """How many rows to tape at once. Each segment saves a state, so it may not be too short."""
+    return min(rows, SEGMENT, max(_CACHED // record, 64))
+
+
 def check_layout(
     parameters: Array, times: Array, starts: Array, models: Array, kinds: Array, reads: Array
 ) -> int:
@@ -141,7 +149,7 @@ def check_layout(
 
 def filter_shapes(
     parameters: Array, noise: Array, values: Array, times: Array, starts: Array, models: Array,
-    kinds: Array, reads: Array, mode: int, with_variances: int, segment: int,
+    kinds: Array, reads: Array, mode: int, with_variances: int,
 ) -> list[tuple[int, ...]]:  # fmt: skip
     """The shapes of `kalman_filter`'s outputs."""
     n = check_layout(parameters, times, starts, models, kinds, reads)
@@ -150,8 +158,7 @@ def filter_shapes(
     d = state_size(models)
     m = values.shape[1]
     size = record_size(d, m)
-    if mode == SOLVE and segment < n:
-        raise ValueError("The smoother needs a tape of every row.")
+    segment = n if mode == SOLVE else segment_for(n, size)
     return [
         (0 if mode == DEVIANCE else n, m),
         (),
@@ -159,6 +166,6 @@ def filter_shapes(
         (),
         (n if with_variances else 0,),
         (n // segment + 1, size),
-        (min(segment, n), record_size(d, 0) if mode == SOLVE else size),
+        (segment, record_size(d, 0) if mode == SOLVE else size),
         (size + m * d + description_size(d, len(reads)),),
     ]

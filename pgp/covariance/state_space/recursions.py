@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pgp.backend.pointers import Pointer, at, local
 from pgp.backend.routine import inlined, inner
+from pgp.backend.small import with_factor
 from pgp.core.arrays import Array
 from pgp.covariance.state_space.dynamics import readout_of, write_step
 
@@ -38,14 +39,6 @@ class Sweep(NamedTuple):
 def record_size(d: int, columns: int) -> int:
     """The length of a record with this many means."""
     return 2 * d * d + (d + 1) * (columns + 1)
-
-
-@inlined
-def with_factor(logs: float, product: float, value: float) -> tuple[float, float]:
-    """Multiply exp(logs) · product by a value, taking logarithms only to stay in range."""
-    if 1e-200 < product * value < 1e200:
-        return logs, product * value
-    return logs + math.log(product) + math.log(value), 1.0
 
 
 @inlined

@@ -1,8 +1,6 @@
 """The covariance of Markov kernels on one column, with a chain for each group."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -13,12 +11,10 @@ from pgp.covariance.cells import Cells
 from pgp.covariance.state_space.chains import Chains, Filtered, chain_of, filter_for, readings_of
 from pgp.covariance.state_space.dynamics import SLOPE
 from pgp.covariance.state_space.factor import KalmanFactor
-from pgp.covariance.state_space.gradient import segment_for
 from pgp.covariance.state_space.joint import SIMULATE
 from pgp.covariance.state_space.kalman import state_size
-from pgp.covariance.state_space.recursions import COLOUR, SOLVE
+from pgp.covariance.state_space.recursions import COLOUR
 from pgp.inputs import Key, Rows
-from pgp.parameters.binding import Bind
 from pgp.terms import Term
 
 
@@ -26,6 +22,7 @@ class StateSpace(Structure):
     """One Markov chain along the column `key` for each level of `by`."""
 
     name = "state_space"
+    _parameters: tuple[object, Value] = (None, np.empty(0))
 
     def __init__(self, terms: Sequence[Term], rows: Rows, by: tuple[Key, ...], key: Key) -> None:
         self.terms = tuple(terms)
@@ -63,15 +60,12 @@ class StateSpace(Structure):
         for (by, key), members in chains.items():
             yield cls(members, rows, by, key)
 
-    def bind(self, bind: Bind) -> Self:
-        bound = super().bind(bind)
-        vars(bound).pop("parameters", None)
-        return bound
-
-    @cached_property
+    @property
     def parameters(self) -> Value:
-        """The hyperparameters, as the filter takes them."""
-        return self.chains.parameters(self.terms)
+        """The hyperparameters as the filter takes them, worked out again after `bind`."""
+        if self._parameters[0] is not self.terms:
+            self._parameters = self.terms, self.chains.parameters(self.terms)
+        return self._parameters[1]
 
     def cost(self, columns: int = 1) -> Cost:
         n = len(self.cells)
@@ -84,19 +78,9 @@ class StateSpace(Structure):
 
     def filter(self, noise: Value, values: Value, mode: int, variances: bool = False) -> Filtered:
         """Run `kalman_filter` along the cells."""
-        n = len(self.cells)
-        segment = n if mode == SOLVE else segment_for(n, self.size, values_width(values))
-        return Filtered(
-            *filter_for(self.size)(
-                self.parameters,
-                noise if ndim(noise) else stack([noise]),
-                values,
-                *self._layout(),
-                mode,
-                int(variances),
-                segment,
-            )
-        )
+        noise = noise if ndim(noise) else stack([noise])
+        run = filter_for(self.size)
+        return Filtered(*run(self.parameters, noise, values, *self._layout(), mode, int(variances)))
 
     def root_times(self, white: Value) -> Value:
         return self.filter(0.0, white, COLOUR).values
@@ -115,8 +99,3 @@ class StateSpace(Structure):
 
     def _layout(self) -> tuple[Array, ...]:
         return self.chains.times, self.chains.starts, self.models, self.kinds, self.reads
-
-
-def values_width(values: Value) -> int:
-    """The number of columns. It only tunes the tape, so a tensor that does not say counts as 1."""
-    return (values.shape[1] if isinstance(values, np.ndarray) else values.type.shape[1]) or 1
