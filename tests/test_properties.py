@@ -1,9 +1,12 @@
 """What must hold for any model: seeded searches over kernels, bases, groups and noise."""
 
+import io
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pymc as pm
 import reference as ref
 from helpers import finite_differences, logp_and_gradient
@@ -28,7 +31,9 @@ class Part:
     sum_to_zero: bool
 
     def declare(self, name, x_unit=1.0, y_unit=1.0, origin=0.0):
-        ls, sd, on = self.ls * x_unit, self.sd * y_unit, self.on[0]
+        ls = self.ls * x_unit
+        sd = self.sd * y_unit
+        on = self.on[0]
         grouping = {"by": self.by, "sum_to_zero": self.sum_to_zero and bool(self.by)}
         if self.kind == "bumps":
             return GP(
@@ -98,7 +103,8 @@ class Model:
 
 @st.composite
 def models(draw):
-    rng, n = np.random.default_rng(draw(st.integers(0, 10**6))), draw(st.integers(1, 24))
+    rng = np.random.default_rng(draw(st.integers(0, 10**6)))
+    n = draw(st.integers(1, 24))
 
     def rows(n, steps, groups):  # eighths, so that inputs repeat and survive a change of origin
         inputs = {"t": rng.integers(0, steps, n) * 3 / 8, "u": rng.integers(0, 3, n) / 2}
@@ -130,10 +136,8 @@ def test_every_solver_agrees_with_the_reference(model):
 @given(models())
 def test_the_two_spaces_agree(model):
     f = model.declare()
-    weights, kernel = (
-        f.condition(model.table, "y", model.sigma),
-        f.in_kernel_space().condition(model.table, "y", model.sigma, solver="dense"),
-    )
+    weights = f.condition(model.table, "y", model.sigma)
+    kernel = f.in_kernel_space().condition(model.table, "y", model.sigma, solver="dense")
     assert_allclose(weights.logp, kernel.logp, rtol=1e-9)
     assert_allclose(weights.cov(model.new), kernel.cov(model.new), atol=1e-8)
 
@@ -150,16 +154,67 @@ def test_order_origin_and_units_do_not_matter(model, x_unit, y_unit, shift):
             t=(rows["t"] + shift) * x_unit, u=(rows["u"] + shift) * x_unit, y=rows["y"] * y_unit
         )
 
-    plain, order = (
-        model.declare().condition(model.table, "y", model.sigma),
-        np.random.default_rng(0).permutation(len(model.table)),
-    )
+    plain = model.declare().condition(model.table, "y", model.sigma)
+    order = np.random.default_rng(0).permutation(len(model.table))
     sigma = model.sigma[order] if np.ndim(model.sigma) else model.sigma
     f = model.declare(x_unit=x_unit, y_unit=y_unit, origin=shift * x_unit)
     post = f.condition(moved(model.table).iloc[order], "y", sigma * y_unit)
     assert_allclose(post.logp + len(order) * np.log(y_unit), plain.logp, rtol=1e-8, atol=1e-8)
     assert_allclose(post.mean(moved(model.new)) / y_unit, plain.mean(model.new), atol=1e-7)
     assert_allclose(post.var(moved(model.new)) / y_unit**2, plain.var(model.new), atol=1e-7)
+
+
+LIBRARIES = {
+    "pandas": lambda frame: frame,
+    "pandas, indexed": lambda frame: frame.set_index(["t", "id"]),
+    "pandas, nullable": pd.DataFrame.convert_dtypes,
+    "pandas on Arrow": lambda frame: frame.convert_dtypes(dtype_backend="pyarrow"),
+    "polars": pl.from_pandas,
+    "polars, lazy": lambda frame: pl.from_pandas(frame).lazy(),
+    "arrow": pa.table,
+    "records": pd.DataFrame.to_records,
+    "lists": lambda frame: frame.to_dict("list"),
+    "series": lambda frame: dict(frame.items()),
+    "xarray": pd.DataFrame.to_xarray,
+    "csv": lambda frame: pd.read_csv(io.StringIO(frame.to_csv())),
+}
+ORIGIN = pd.Timestamp("2024-03-29")
+TIMES = {  # how a number of days is written, and what that adds to it
+    "number": (lambda days: days, 0),
+    "date": (lambda days: ORIGIN + pd.to_timedelta(days, unit="D"), 19811),
+    "zoned": (
+        lambda days: (
+            ORIGIN.tz_localize("UTC").tz_convert("Europe/Paris") + pd.to_timedelta(days, unit="D")
+        ),
+        19811,
+    ),
+}
+
+
+@given(
+    models(),
+    st.sampled_from(list(LIBRARIES)),
+    st.sampled_from(list(LIBRARIES)),
+    st.sampled_from(list(TIMES)),
+    st.sampled_from([1e-6, 1.0, 1e6]),
+    st.randoms(),
+)
+def test_any_library_in_any_order_unit_and_origin(model, fitted, asked, times, y_unit, random):
+    write_time, origin = TIMES[times]
+
+    def written(rows, library):
+        rows = rows.assign(t=write_time(rows["t"]), u=rows["u"] + origin, id=rows["id"] + 10**16)
+        return LIBRARIES[library](rows.assign(y=rows["y"] * y_unit))
+
+    order = random.sample(range(len(model.table)), len(model.table))
+    table = model.table.assign(se=model.sigma * y_unit).iloc[order]
+    f = model.declare(y_unit=y_unit, origin=origin)
+    post = f.condition(written(table, fitted), "y", "se")
+    new = written(model.new, asked)
+    truth = model.reference()
+    assert_allclose(post.logp + len(order) * np.log(y_unit), truth.logp, rtol=1e-8, atol=1e-8)
+    assert_allclose(post.mean(new) / y_unit, truth.mean(model.new), atol=1e-7)
+    assert_allclose(post.cov(new) / y_unit**2, truth.cov(model.new), atol=1e-7)
 
 
 @given(models(), st.sampled_from([0.0, 1e-12, 1e-7]))

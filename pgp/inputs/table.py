@@ -48,6 +48,7 @@ class Table(Rows):
         self._from_index: set[Key] = set()
         """The levels of the index that were asked for by name, and so joined `raw`."""
         self._counts_from_end = False
+        self._spellings_checked: set[Key] = set()
 
     @classmethod
     def read(cls, x: Any, response: Key | None = None, aside: Iterable[Key] = ()) -> "Table":
@@ -205,18 +206,23 @@ class Table(Rows):
         columns = [self.labels(key) for key in keys]
         labels = columns[0] if len(keys) == 1 else pd.MultiIndex.from_arrays(columns)
         if self.reference is self:
-            levels = sort_labels(labels.unique())
-            codes = levels.get_indexer(labels)
+            if len(keys) == 1:  # text is hashed only once this way
+                first_seen, distinct = labels.factorize()
+            else:
+                distinct = labels.unique()
+                first_seen = distinct.get_indexer(labels)
+            levels = sort_labels(distinct)
+            codes = levels.get_indexer(distinct)[first_seen]
         else:
             levels = self.reference.groups(keys).levels
             what = self._describe(keys[0]) if len(keys) == 1 else f"by={list(keys)}"
             codes = match_labels(labels, levels, what)
-            codes[codes < 0] = len(levels) + labels[codes < 0].factorize()[0]
-        unchecked = slice(None) if self.reference is self else codes >= len(levels)
-        for key, column in zip(keys, columns, strict=True):
-            if ("spellings", key) not in self._memo:
-                self._memo["spellings", key] = None
-                warn_of_spellings(column[unchecked].unique(), self._describe(key))
+            new_codes, distinct = labels[codes < 0].factorize()
+            codes[codes < 0] = len(levels) + new_codes
+        for k, key in enumerate(keys):
+            if len(distinct) and key not in self._spellings_checked:
+                self._spellings_checked.add(key)
+                warn_of_spellings(distinct.get_level_values(k).unique(), self._describe(key))
         return Groups(codes, levels)
 
     def _has_row(self, x: Any) -> bool:
