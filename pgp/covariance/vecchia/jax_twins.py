@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import linalg
+from jax.scipy.sparse.linalg import cg
 
 from pgp.core.arrays import Array
 from pgp.core.limits import CHUNK_ENTRIES
+from pgp.covariance.vecchia.posterior_mean import MOST_STEPS, TOLERANCE
 
 
 def _regress(covariance: Callable[[Any, Any], Any], noise: Any, sets: Array, extra: Any) -> Any:
@@ -87,14 +89,14 @@ def apply_triangle(
 def absorb_precisions(
     weights: Any, variances: Any, precisions: Any, sets: Array, order: Array
 ) -> tuple[Any, Any]:
-    """The posterior's weights and variances, by incomplete Cholesky factorisation."""
+    """The excess of the posterior's precision over the prior's, by incomplete elimination."""
     neighbours = jnp.asarray(sets[:, :-1])
 
     def step(state: Any, row: Any) -> tuple[Any, Any]:
         excess, diagonal = state
         i, b, d, least = row
         g = excess[i]
-        e = jnp.where(diagonal[i] >= least, diagonal[i], least)
+        e = jnp.where(diagonal[i] > least, diagonal[i], least)
         s = 1 / (1 + e * d)
         h = s * (e * b + g)
         c = s * (b - d * g)
@@ -105,9 +107,27 @@ def absorb_precisions(
         place = matches.argmax(axis=2) if len(own) else theirs
         excess = excess.at[own].add(used * (b[:, None] * h[place] + g[:, None] * c[place]))
         diagonal = diagonal.at[own].add((own != i) * (b * h + g * c))
-        return (excess, diagonal), (c, s * d)
+        return (excess, diagonal), (g, e)
 
     rows = (order, weights[order], variances[order], precisions[order])
     results = jax.lax.scan(step, (jnp.zeros_like(weights), precisions), rows, reverse=True)[1]
     rank = np.argsort(order)
     return results[0][rank], results[1][rank]
+
+
+def solve_posterior(
+    weights: Any, variances: Any, precisions: Any, values: Any,
+    root_weights: Any, root_variances: Any, sets: Array, order: Array,
+) -> tuple[Any]:  # fmt: skip
+    """The values solved by the posterior's precision."""
+
+    def apply(own: Any, vector: Any, transposed: int, inverse: int) -> Any:
+        return apply_triangle(own, vector[:, None], sets, order, transposed, inverse)[0][:, 0]
+
+    def precision_times(x: Any) -> Any:
+        return apply(weights, apply(weights, x, 0, 0) / variances, 1, 0) + precisions * x
+
+    def covariance_times(x: Any) -> Any:
+        return apply(root_weights, apply(root_weights, x, 1, 1) * root_variances, 0, 1)
+
+    return cg(precision_times, values, tol=TOLERANCE, maxiter=MOST_STEPS, M=covariance_times)[:1]

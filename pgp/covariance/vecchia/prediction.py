@@ -23,6 +23,7 @@ from pgp.covariance.vecchia.neighbours import (
 )
 from pgp.covariance.vecchia.regression import Regressions
 from pgp.covariance.vecchia.triangle import Triangle, sparse_rows
+from pgp.errors import NotMercerError
 from pgp.inputs import Pairs, Rows
 from pgp.terms import Term, total_covariance
 
@@ -164,7 +165,13 @@ class Predictor:
         # noise as rounding would add anyway.
         rounding = 2 * regressions.sets.shape[1] * EPSILON * self.variances
         noise = np.concatenate([np.maximum(self._noise, rounding), nuggets])
-        return regressions(self._terms, noise, selections)
+        weights, variances = regressions(self._terms, noise, selections)
+        if np.isnan(variances).any():
+            raise NotMercerError(
+                "The covariance of a new point's neighbours is not positive definite. If the "
+                "kernel is your own, check that it is valid; otherwise give the data some noise."
+            )
+        return weights, variances
 
     def _krige(self, new: Rows, names: Names) -> tuple[sparse.csr_array, Array]:
         """The weights on the data and the variances, kept since the two are asked for in turn."""

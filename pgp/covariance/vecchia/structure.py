@@ -6,7 +6,8 @@ from pgp.core.arrays import LOG_2PI, Array, Value, namespace, spread
 from pgp.covariance.base import Cost, Reparameterised, Structure
 from pgp.covariance.vecchia.factor import VecchiaFactor
 from pgp.covariance.vecchia.layout import Layout
-from pgp.covariance.vecchia.posterior import posterior_mean, posterior_root
+from pgp.covariance.vecchia.posterior_mean import posterior_mean
+from pgp.covariance.vecchia.posterior_root import posterior_root, roughening
 from pgp.covariance.vecchia.prediction import Predictor
 from pgp.covariance.vecchia.regression import radial_forms
 from pgp.covariance.vecchia.triangle import Triangle
@@ -64,7 +65,7 @@ class VecchiaStructure(Structure):
         return self._triangle(self.nuggets()).root_times(white)
 
     def nuggets(self) -> Value:
-        variances = total_covariance(self.terms, Pairs.diagonal(self.rows))
+        variances = self._variances()
         full = NUGGET * variances + FLOOR
         left = self._triangle(full).variances
         xp = namespace(left)
@@ -78,12 +79,21 @@ class VecchiaStructure(Structure):
     def reparameterise(self, pseudo: Value, noise: Value, white: Value) -> Reparameterised:
         """F = mean + root z for an approximate posterior, with exactly the density of the prior."""
         precisions = spread(1 / noise, len(self.rows))
-        prior = self._triangle(self.nuggets())
-        root = posterior_root(prior, precisions)
-        values = posterior_mean(prior, root, pseudo, precisions) + root.root_times(white[:, None])
+        prior, root = self.prior_and_posterior(precisions)
+        mean = posterior_mean(prior, root, pseudo, precisions)
+        values = mean + root.root_times(white[:, None])[:, 0]
         log_ratio = namespace(root.variances).log(prior.variances / root.variances).sum()
-        deviance = (prior.whiten(values) ** 2).sum() + log_ratio + len(self.rows) * LOG_2PI
-        return Reparameterised(values[:, 0], (values[:, 0],), -0.5 * deviance)
+        deviance = (prior.whiten(values[:, None]) ** 2).sum() + log_ratio + len(self.rows) * LOG_2PI
+        return Reparameterised(values, (values,), -0.5 * deviance)
+
+    def prior_and_posterior(self, precisions: Value) -> tuple[Triangle, Triangle]:
+        """F's prior, and about its mean nearly its posterior given data of these precisions."""
+        prior = self._triangle(self.nuggets())
+        rough = self._triangle(roughening(self._variances(), precisions) + FLOOR)
+        return prior, posterior_root(prior, rough, precisions)
+
+    def _variances(self) -> Value:
+        return total_covariance(self.terms, Pairs.diagonal(self.rows))
 
     def _triangle(self, noise: Value) -> Triangle:
         regressions = self.layout.regressions(self.neighbours)

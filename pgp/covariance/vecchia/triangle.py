@@ -10,38 +10,38 @@ import numpy as np
 from scipy import sparse
 
 from pgp.backend.ops import Primitive
-from pgp.backend.pointers import at
+from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner_sum, require_shape
 from pgp.core.arrays import Array, Value
 
 
 @inner_sum
-def _sweep(
-    weights: Array, values: Array, sets: Array, order: Array, transposed: int, inverse: int,
-    out: Array,
+def sweep(
+    weights: Array, values: Pointer, columns: int, sets: Array, order: Array,
+    transposed: int, inverse: int, out: Pointer,
 ) -> None:  # fmt: skip
+    """Write A, Aᵀ, A⁻¹ or A⁻ᵀ times the values to `out`."""
     length, count = weights.shape
-    columns = values.shape[1]
-    target = at(out, 0)
     for k in range(length * columns):
-        target[k] = at(values, 0)[k]
-    source = target if inverse else at(values, 0)
+        out[k] = values[k]
+    source = out if inverse else values
     sign = 1.0 if inverse else -1.0
     for step in range(length):
         i = order[length - 1 - step if transposed else step] if inverse else step
-        if columns == 1 and not transposed:
+        if columns == 1 and transposed:
+            value = sign * source[i]
+            for place in range(count):
+                out[sets[i, place]] += weights[i, place] * value
+        elif columns == 1:
             total = 0.0
             for place in range(count):
                 total += weights[i, place] * source[sets[i, place]]
-            target[i] += sign * total
-            continue
-        for place in range(count):
-            weight = sign * weights[i, place]
-            written = at(target, columns * (sets[i, place] if transposed else i))
-            read = at(source, columns * (i if transposed else sets[i, place]))
-            if columns == 1:
-                written[0] += weight * read[0]
-            else:
+            out[i] += sign * total
+        else:
+            for place in range(count):
+                weight = sign * weights[i, place]
+                written = at(out, columns * (sets[i, place] if transposed else i))
+                read = at(source, columns * (i if transposed else sets[i, place]))
                 for k in range(columns):
                     written[k] += weight * read[k]
 
@@ -51,7 +51,7 @@ def apply_triangle(
     out: Array,
 ) -> None:  # fmt: skip
     """A, Aᵀ, A⁻¹ or A⁻ᵀ times the values."""
-    _sweep(weights, values, sets, order, transposed, inverse, out)
+    sweep(weights, at(values, 0), values.shape[1], sets, order, transposed, inverse, at(out, 0))
 
 
 def apply_triangle_gradient(
@@ -59,8 +59,8 @@ def apply_triangle_gradient(
     out: Array, seed: Array, d_weights: Array, d_values: Array,
 ) -> None:  # fmt: skip
     """The pullback of `apply_triangle`."""
-    _sweep(weights, seed, sets, order, 1 - transposed, inverse, d_values)
     columns = values.shape[1]
+    sweep(weights, at(seed, 0), columns, sets, order, 1 - transposed, inverse, at(d_values, 0))
     sign = 1.0 if inverse else -1.0
     own = at(d_values, 0) if inverse else at(seed, 0)
     others = at(out, 0) if inverse else at(values, 0)
@@ -98,7 +98,7 @@ APPLY = Primitive(
 
 @dataclass(frozen=True)
 class Triangle:
-    """A Gaussian whose innovations Ax are independent. Its precision is Aᵀ diag(1 / variances) A."""
+    """A Gaussian vector x whose innovations Ax are independent, with these variances."""
 
     weights: Value
     variances: Value

@@ -1,4 +1,4 @@
-"""A sparse root and a mean that come close to those of F given pseudo-observations.
+"""A sparse root that comes close to that of F given pseudo-observations.
 
 The posterior's precision is the prior's plus a diagonal. Eliminating the variables from last to
 first, and dropping what falls outside the prior's pattern, gives its incomplete Cholesky factor.
@@ -18,9 +18,6 @@ from pgp.core.arrays import Array, Value
 from pgp.covariance.vecchia.cholesky import clear
 from pgp.covariance.vecchia.triangle import Triangle
 
-MEAN_STEPS = 4
-_CONVERGED = 1e-12  # a squared error in posterior standard deviations, which keeps 0 / 0 out
-
 
 @inner
 def _mark(sets: Array, i: int, places: Array) -> None:
@@ -37,10 +34,9 @@ def _unmark(sets: Array, i: int, places: Array) -> None:
 
 def absorb_precisions(
     weights: Array, variances: Array, precisions: Array, sets: Array, order: Array,
-    new_weights: Array, new_variances: Array, excess: Array, diagonal: Array,
-    places: Array, work: Array,
+    excess: Array, diagonal: Array, places: Array, work: Array,
 ) -> None:  # fmt: skip
-    """The posterior's weights and variances; then E on the pattern, and its diagonal.
+    """Each variable's row of E as it is eliminated: on its neighbours, and on the diagonal.
 
     Take a variable with weights b and variance d, whose row of E is g with e on the diagonal. With
     s = 1 / (1 + e d), its new variance is s d and its new weights are c = s (b − d g). It adds
@@ -58,11 +54,10 @@ def absorb_precisions(
         i = order[length - 1 - step]
         e = max(diagonal[i], precisions[i])  # as it would be with nothing dropped
         s = 1 / (1 + e * variances[i])
-        new_variances[i] = s * variances[i]
+        diagonal[i] = e
         for a in range(count):
             h[a] = s * (e * weights[i, a] + excess[i, a])
             c[a] = s * (weights[i, a] - variances[i] * excess[i, a])
-            new_weights[i, a] = c[a]
         _mark(sets, i, places)
         for a in range(count):
             p = sets[i, a]
@@ -82,8 +77,8 @@ def absorb_precisions(
 
 def absorb_precisions_gradient(
     weights: Array, variances: Array, precisions: Array, sets: Array, order: Array,
-    new_weights: Array, new_variances: Array, excess: Array, diagonal: Array,
-    unused_places: Array, unused_work: Array, weight_seeds: Array, variance_seeds: Array,
+    excess: Array, diagonal: Array, unused_places: Array, unused_work: Array,
+    excess_seeds: Array, diagonal_seeds: Array,
     d_weights: Array, d_variances: Array, d_precisions: Array, d_excess: Array,
     places: Array, work: Array,
 ) -> None:  # fmt: skip
@@ -97,14 +92,14 @@ def absorb_precisions_gradient(
     for i in range(length):
         places[i] = count
     for i in order:
-        e = max(diagonal[i], precisions[i])
+        e = diagonal[i]
         d = variances[i]
         s = 1 / (1 + e * d)
         for a in range(count):
             h[a] = s * (e * weights[i, a] + excess[i, a])
-            c[a] = new_weights[i, a]
+            c[a] = s * (weights[i, a] - d * excess[i, a])
             d_h[a] = 0.0
-            d_c[a] = weight_seeds[i, a]
+            d_c[a] = 0.0
         _mark(sets, i, places)
         for a in range(count):
             p = sets[i, a]
@@ -113,7 +108,7 @@ def absorb_precisions_gradient(
             if p != i:
                 b = weights[i, a]
                 g = excess[i, a]
-                seed = d_precisions[p] if diagonal[p] >= precisions[p] else 0.0
+                seed = d_precisions[p] if diagonal[p] > precisions[p] else 0.0
                 d_b = seed * h[a]
                 d_g = seed * c[a]
                 d_h[a] += seed * b
@@ -128,18 +123,18 @@ def absorb_precisions_gradient(
                     d_c[place] += seed * g
                 places[p] = a
             d_weights[i, a] = d_b
-            d_excess[i, a] = d_g
+            d_excess[i, a] = d_g + excess_seeds[i, a]
         _unmark(sets, i, places)
-        d_log_s = variance_seeds[i] * s * d
+        d_log_s = 0.0
         d_e = 0.0
-        d_d = variance_seeds[i]
+        d_d = 0.0
         for a in range(count):
             d_log_s += d_h[a] * h[a] + d_c[a] * c[a]
             d_e += d_h[a] * weights[i, a]
             d_d -= d_c[a] * excess[i, a]
             d_weights[i, a] += s * (e * d_h[a] + d_c[a])
             d_excess[i, a] += s * (d_h[a] - d * d_c[a])
-        d_precisions[i] = s * (d_e - d_log_s * d)
+        d_precisions[i] = diagonal_seeds[i] + s * (d_e - d_log_s * d)
         d_variances[i] = s * (d_d - d_log_s * e)
 
 
@@ -148,7 +143,7 @@ def _shapes(weights: Array, variances: Array, precisions: Array, sets: Array, _:
     require_shape(weights, (length, width - 1))
     require_shape(variances, (length,))
     require_shape(precisions, (length,))
-    return [weights.shape, (length,), weights.shape, (length,), (length,), (2 * width,)]
+    return [weights.shape, (length,), (length,), (2 * width,)]
 
 
 def _gradient_shapes(weights: Array, *_: Any) -> list[Any]:
@@ -156,11 +151,10 @@ def _gradient_shapes(weights: Array, *_: Any) -> list[Any]:
     return [weights.shape, (length,), (length,), weights.shape, (length,), (4 * (count + 1),)]
 
 
-_TAPED = "f2 f1 f2 f1 i1 f1"
-FORWARD = Routine(absorb_precisions, "f2 f1 f1 i2 i1", _TAPED, _shapes)
+FORWARD = Routine(absorb_precisions, "f2 f1 f1 i2 i1", "f2 f1 i1 f1", _shapes)
 BACKWARD = Routine(
     absorb_precisions_gradient,
-    f"f2 f1 f1 i2 i1 {_TAPED} f2 f1",
+    "f2 f1 f1 i2 i1 f2 f1 i1 f1 f2 f1",
     "f2 f1 f1 f2 i1 f1",
     _gradient_shapes,
 )
@@ -173,32 +167,21 @@ ABSORB = Primitive(
 )
 
 
-def posterior_root(prior: Triangle, precisions: Value) -> Triangle:
-    """The Gaussian on the prior's pattern whose precision is close to the posterior's."""
-    weights, variances, *_ = ABSORB(
-        prior.weights, prior.variances, precisions, prior.sets, prior.order
-    )
-    return replace(prior, weights=weights, variances=variances)
+def roughening(variances: Value, precisions: Value) -> Value:
+    """A noise that is small beside both the prior's variances and the pseudo-observations'."""
+    return 0.01 * variances / (10 + variances * precisions.mean())
 
 
-def posterior_mean(prior: Triangle, root: Triangle, pseudo: Value, precisions: Value) -> Value:
-    """A column close to the posterior mean, by conjugate gradients that `root` preconditions.
+def posterior_root(prior: Triangle, rough: Triangle, precisions: Value) -> Triangle:
+    """The Gaussian on the prior's pattern whose precision is close to the posterior's.
 
-    The number of steps is fixed, so that the result is a smooth function of the hyperparameters.
+    E comes from `rough`, the prior with its `roughening`. A smooth kernel's own weights are large
+    and of both signs, and would amplify what is dropped until the elimination overflows.
     """
-    precisions = precisions[:, None]
-    residual = precisions * pseudo[:, None]
-    direction = root.covariance_times(residual)
-    error = (residual * direction).sum()
-    mean: Value = np.zeros(())
-    for step in range(MEAN_STEPS):
-        product = prior.precision_times(direction) + precisions * direction
-        length = error / ((direction * product).sum() + _CONVERGED)
-        mean = mean + length * direction
-        if step + 1 < MEAN_STEPS:
-            residual = residual - length * product
-            solved = root.covariance_times(residual)
-            previous = error
-            error = (residual * solved).sum()
-            direction = solved + error / (previous + _CONVERGED) * direction
-    return mean
+    excess, diagonal, *_ = ABSORB(
+        rough.weights, rough.variances, precisions, rough.sets, rough.order
+    )
+    shrinkage = 1 / (1 + diagonal * prior.variances)
+    variances = shrinkage * prior.variances
+    weights = shrinkage[:, None] * prior.weights - variances[:, None] * excess
+    return replace(prior, weights=weights, variances=variances)
