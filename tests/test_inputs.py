@@ -5,9 +5,10 @@ import datetime
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pymc.dims as pmd
 import pytest
 import xarray as xr
-from helpers import logp_and_gradient
+from helpers import logp_and_gradient, trace
 from numpy.testing import assert_allclose
 from test_hard_cases import AT, LOGP, MEAN, X, Y
 
@@ -347,3 +348,21 @@ def test_mauna_loa():
     assert table.iloc[0].to_dict() == {"date": pd.Timestamp("1958-03-29"), "co2": 316.1}
     assert table.iloc[-1].to_dict() == {"date": pd.Timestamp("2001-12-29"), "co2": 371.5}
     assert_allclose(table["co2"].sum(), 756816.5, rtol=1e-12)
+
+
+@pytest.mark.parametrize("role", ["mean", "sigma", "offset"])
+def test_a_variable_with_dims(role):
+    with pm.Model(coords={"site": ["south", "north"], "row": range(5)}) as model:
+        one = pmd.Flat("one")
+        given = {"ls": 0.7, "mean": 0.0, "sigma": 0.1, "offset": 0.0}
+        if role == "PerGroup":
+            given["ls"] = pgp.PerGroup(one * pmd.Data("by site", [5.0, 0.7], dims="site"))
+        elif role == "offset":
+            given[role] = (one - 1) * pmd.Data("by row", X, dims="row")
+        else:
+            given[role] = given[role] + one - 1
+        f = GP("f", kernel=kernels.Matern52(given["ls"]), mean=given["mean"], by="site")
+        f.observe("y", {"x": X, "site": "north"}, Y, given["sigma"], offset=given["offset"])
+    assert_allclose(model.compile_logp(mode="FAST_COMPILE")({"one": 1.0}), LOGP)
+    fit = pgp.posterior(trace(one=[1.0]), model=model)
+    assert_allclose(fit.summary({"x": AT, "site": "north"})["mean"], MEAN)
