@@ -95,8 +95,7 @@ class Case:
     def results(self, fit, components):
         """The summaries and leave-one-out densities, by name."""
         found = {name: fit.summary(self.new, component=name) for name in ["total", *components]}
-        if self.noise is not None:
-            found["noise"] = fit.summary(self.new, noise=True, **self.noise)
+        found["noise"] = fit.summary(self.new, noise=True, **self.noise)
         if self.leaves_out:
             for by in {None, self.by}:
                 found[f"without {by or 'a row'}"] = fit.leave_one_out(by)["log_likelihood"]["y"]
@@ -328,7 +327,7 @@ def dates_and_labels(ls, sd):
         spline=bases.Spline(["2024-03-01", "2024-04-01", "2024-05-01"], on="date"),
         bumps=bases.Radial(DATED["zoned"][::8], "5D", on="zoned"),
         box=bases.Hilbert(kernels.ExpQuad("10D", on="elapsed"), DATED, 12, 3.0),
-        quarters=bases.Indicator("quarter", PerGroup({DATED["quarter"].iloc[0]: 0.2}, new=sd)),
+        quarters=bases.Indicator("quarter", PerGroup({DATED["quarter"].iloc[9]: 0.2}, new=sd)),
         bands=bases.Indicator(["band", "flag"], 0.3),
     )
     f += GP("grades", kernel=kernels.Matern12("3D", 0.3, on="date"), by="grade")

@@ -1,6 +1,7 @@
 """Saving and loading fits."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,11 +16,13 @@ import saved_example
 import xarray as xr
 from helpers import trace
 from numpy.testing import assert_allclose
+from saved_cases import CASES
 from saved_example import FUNCTIONS, NEW, TABLE
 
 import pgp
-from pgp import GP, kernels
-from pgp.fits.encoding import CLASSES
+from pgp import GP, bases, kernels
+from pgp.fits.storage.schema import SCHEMA
+from pgp.kernels.oscillator import Oscillator
 
 FIXTURES = Path(__file__).parent / "fixtures"
 both_kinds = pytest.mark.parametrize("kind", ["observed", "latent"])
@@ -37,6 +40,7 @@ def simple(tmp_path):
     return fit, tmp_path / "fit.nc"
 
 
+# These are declared afresh with every class, so an attribute that the schema lacks fails here.
 @both_kinds
 def test_a_loaded_fit_gives_the_same_results_and_saves_again(kind, tmp_path):
     fit = saved_example.fit(kind)
@@ -54,11 +58,96 @@ def test_version_1_files_still_open(kind):
     assert_allclose(loaded.summary(NEW).to_numpy(), expected, rtol=1e-6)
 
 
-def test_the_fixtures_cover_every_class():
-    with xr.open_dataset(FIXTURES / "version_1_latent.nc", group="pgp") as group:
-        description = group.attrs["description"]
-    absent = {name for name in CLASSES if f'"{name}"' not in description}
-    assert absent == {"kernels.Kernel", "bases.Basis", "Column"}
+@pytest.mark.parametrize("name", ["per_group", "means", "dates_and_labels", "dask_statistics"])
+def test_a_fit_gives_the_same_results_after_loading(name, tmp_path):
+    if name == "dask_statistics":
+        pytest.importorskip("dask.dataframe")
+    case = CASES[name]
+    fit = case.fit()
+    fit.save(tmp_path / "fit.nc")
+    results = case.results(pgp.load(tmp_path / "fit.nc", case.functions), [])
+    for key, expected in case.results(fit, []).items():
+        assert_allclose(results[key], expected, rtol=1e-10, err_msg=key)
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda ls: Oscillator("3D", ls, 0.5, on="date"),
+    ],
+)
+def test_kernels_that_version_1_lacked(declare, tmp_path):
+    with pm.Model():
+        GP("f", kernel=declare(pm.HalfNormal("ls"))).observe("y", TABLE, "y", 0.1, solver="dense")
+        fit = pgp.posterior(trace(ls=[0.5, 1.0]))
+    fit.save(tmp_path / "fit.nc")
+    assert_allclose(pgp.load(tmp_path / "fit.nc").summary(NEW), fit.summary(NEW), rtol=1e-12)
+
+
+def test_the_schema_has_every_public_kernel_and_basis():
+    public = {getattr(module, name) for module in (kernels, bases) for name in module.__all__}
+    assert public - {entry.kind for entry in SCHEMA.values()} == {kernels.Kernel, bases.Basis}
+
+
+def test_the_schema_is_the_one_in_the_manual():
+    manual = (Path(__file__).parent.parent / "docs" / "saving.md").read_text()
+    section = manual.split("### Declarations and records")[1].split("\n### ")[0]
+    documented = {
+        name: re.findall(r"`(\w+)`", fields)
+        for names, fields in re.findall(r"(?m)^\| (`.*?) \| (.*?) \|", section)
+        for name in re.findall(r"`(.+?)`", names)
+    }
+    assert documented == {name: list(entry.attributes) for name, entry in SCHEMA.items()}
+
+
+def test_a_subclass_is_refused_rather_than_saved_as_its_parent(tmp_path):
+    class Mine(kernels.ExpQuad):
+        pass
+
+    with pm.Model():
+        GP("f", kernel=Mine(pm.HalfNormal("ls"), on="z")).observe("y", TABLE, "y", 0.1)
+        fit = pgp.posterior(trace(ls=[0.5, 1.0]))
+    with pytest.raises(pgp.InputError, match="Mine cannot be saved.*ExpQuad.*kernels.Custom"):
+        fit.save(tmp_path / "fit.nc")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_attribute_that_the_schema_lacks_is_not_dropped(tmp_path):
+    with pm.Model():
+        kernel = kernels.ExpQuad(pm.HalfNormal("ls"), on="z").replace(skew=2.0)
+        GP("f", kernel=kernel).observe("y", TABLE, "y", 0.1)
+        fit = pgp.posterior(trace(ls=[0.5, 1.0]))
+    with pytest.raises(pgp.InputError, match="skew"):
+        fit.save(tmp_path / "fit.nc")
+
+
+def test_a_field_that_older_files_lack_takes_its_default(simple, monkeypatch):
+    fit, path = simple
+    edit(path, "description", lambda text: text.replace(' "sd": 1.0,', ""))
+    with pytest.raises(pgp.InputError, match="damaged.*sd"):
+        pgp.load(path)
+    monkeypatch.setitem(SCHEMA, "kernels.Matern32", SCHEMA["kernels.Matern32"].defaulting(sd=1.0))
+    assert_allclose(pgp.load(path).summary([0.7]), fit.summary([0.7]))
+
+
+def test_functions_take_the_variables_of_nested_models(tmp_path):
+    with pm.Model():
+        with pm.Model("other"):
+            pm.Normal("slope")
+        with pm.Model("inner"):
+            slope = pm.Normal("slope")
+            level = pm.Normal("level")
+            f = GP("f", kernel=kernels.ExpQuad(1, on="z"), mean=lambda x: level + slope * x)
+            f.observe("y", TABLE, "y", 0.1)
+        draws = {"inner::slope": [1, 2], "inner::level": [3, 4], "other::slope": [5, 6]}
+        fit = pgp.posterior(trace(**draws))
+    fit.save(tmp_path / "fit.nc")
+    mean = {"f.mean": lambda x, level, inner__slope: level + inner__slope * x}
+    loaded = pgp.load(tmp_path / "fit.nc", mean)
+    assert loaded.name == "inner::y"
+    assert_allclose(loaded.summary([9.0]), fit.summary([9.0]))
+    with pytest.raises(pgp.InputError, match="could be any of.*inner__slope"):
+        pgp.load(tmp_path / "fit.nc", {"f.mean": lambda x, level, slope: level + slope * x})
 
 
 def test_a_new_process_predicts_without_the_model_and_arviz_opens_the_file(simple):
@@ -87,18 +176,31 @@ def test_functions_must_be_passed_again_and_be_the_same():
             pgp.load(path, FUNCTIONS | change)
 
 
-def test_a_failed_save_leaves_the_old_file_whole(simple, monkeypatch):
+FULL_DISK = """
+import errno, resource, signal, sys
+import pgp
+
+fit = pgp.load(sys.argv[1])
+fit.save(sys.argv[2])  # anything that is cached on disk is written now
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+try:
+    fit.save(sys.argv[1])
+except OSError as error:
+    print(errno.errorcode[error.errno], fit.summary([0.7])["mean"][0])
+"""
+
+
+def test_a_full_disk_raises_and_leaves_the_old_file_and_the_fit(simple, tmp_path_factory):
+    pytest.importorskip("resource")
     fit, path = simple
     before = path.read_bytes()
-
-    def full_disk(self, target, **options):
-        Path(target).write_bytes(b"half")
-        raise OSError("no space left")
-
-    monkeypatch.setattr(xr.DataTree, "to_netcdf", full_disk)
-    with pytest.raises(OSError, match="no space"):
-        fit.save(path)
-    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+    command = [sys.executable, "-c", FULL_DISK, path, tmp_path_factory.mktemp("spare") / "fit.nc"]
+    code, mean = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert code == "EFBIG"
+    assert_allclose(float(mean), fit.summary([0.7])["mean"][0])
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
 
 
 def edit(path, name, change):
@@ -113,12 +215,17 @@ def edit(path, name, change):
         (lambda path: path.write_bytes(path.read_bytes()[:-200]), "truncated"),
         (lambda path: path.write_text("date,co2"), "not a netCDF"),
         (lambda path: trace(a=[1.0]).to_netcdf(path), "not written by pgp"),
-        (lambda path: edit(path, "format_version", lambda _: 2), "Upgrade pgp"),
+        (lambda path: edit(path, "format_version", lambda _: 3), "Upgrade pgp"),
+        (lambda path: edit(path, "description", lambda text: text[:-9]), "damaged"),
+        (
+            lambda path: edit(path, "description", lambda text: text.replace('"sd"', '"skew"')),
+            "field 'skew'.*Upgrade pgp",
+        ),
         (
             lambda path: edit(
                 path, "description", lambda text: text.replace("kernels.Matern32", "os.system")
             ),
-            "damaged",
+            "type 'os.system'.*Upgrade pgp",
         ),
     ],
 )

@@ -1,0 +1,93 @@
+"""A fit as plain data: what is saved, without any of the algebra."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from pgp.core.arrays import Array, Value
+from pgp.inputs import Key
+from pgp.terms import Component
+
+type Fingerprints = tuple[tuple[str, Array], ...]
+"""Values that depend on users' functions, by the name of what owns those."""
+
+
+@dataclass(frozen=True)
+class TableRecord:
+    """The inputs, as the user gave them."""
+
+    keys: tuple[Key, ...]
+    columns: tuple[Any, ...]
+    index: pd.Index | None
+    named: bool
+    response: Key | None
+    aside: tuple[Key, ...]
+    alias: str | None
+    used: tuple[Key, ...]
+
+
+@dataclass(frozen=True)
+class StatisticsRecord:
+    """Data that were never in memory: the triangular factor of [design, 1, y]."""
+
+    triangle: Array
+    rows: int
+    logdet: float
+
+
+@dataclass(frozen=True)
+class SampledRecord:
+    """The weights or values of some terms of a latent GP."""
+
+    form: str
+    terms: tuple[int, ...]
+    values: Value
+    nuggets: Value
+
+
+@dataclass(frozen=True)
+class FitRecord:
+    """What every kind of fit has."""
+
+    name: str
+    components: tuple[Component, ...]
+    table: TableRecord
+    fingerprints: Fingerprints
+
+
+@dataclass(frozen=True)
+class ObservedRecord(FitRecord):
+    """A fit with F integrated out."""
+
+    y: Array
+    sigma: Any
+    offset: Any
+    solver: Any
+    statistics: StatisticsRecord | None
+
+
+@dataclass(frozen=True)
+class LatentRecord(FitRecord):
+    """A fit with F sampled."""
+
+    sampled: tuple[SampledRecord, ...]
+
+
+@dataclass(frozen=True)
+class GroupChanges:
+    """How a group of the trace differs from its copy in the file."""
+
+    path: str
+    names: tuple[tuple[str, Any], ...]
+    """Pairs of a name in the file and the true one."""
+    indexes: tuple[Any, ...]
+    """Pairs of a dimension and its index, which the file's own coordinate holds only as text."""
+
+
+@dataclass(frozen=True)
+class Dispensable:
+    """A value that the fit can do without. If no file can hold it, `substitute` is saved."""
+
+    value: Any
+    substitute: Any
