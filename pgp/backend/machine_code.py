@@ -79,26 +79,39 @@ def user_cache() -> Path:
 
 def object_code(*routine: Any) -> bytes:
     """The routine's object file: prebuilt, cached, or compiled now."""
+    return _stored(*routine).split(b"\n", 1)[1]
+
+
+def prebuild(*routine: Any) -> str:
+    """Put the routine in the package's own folder, and return its file's name."""
+    name = file_name(*routine)
+    _write(PREBUILT / name, _stored(*routine))
+    return name
+
+
+def _stored(*routine: Any) -> bytes:
+    """A line that lists the outside symbols, and then the object file."""
     name = file_name(*routine)
     for folder in (PREBUILT, user_cache()):
-        if code := _read(folder / name):
-            return code
+        if content := _read(folder / name):
+            return content
     with _announced(routine[0].__name__):
         symbols, code = _compile(*routine)
-    _write(user_cache() / name, " ".join(symbols).encode() + b"\n" + code)
-    return code
+    content = " ".join(symbols).encode() + b"\n" + code
+    _write(user_cache() / name, content)
+    return content
 
 
 def _read(path: Path) -> bytes | None:
-    """The code in a file, unless that is damaged or calls something that this process lacks."""
+    """A file's content, unless it is damaged or calls something that this process lacks."""
     try:
         stored = path.read_bytes()
     except OSError:
         return None
     if stored[:32] != sha256(path.name.encode() + stored[32:]).digest():
         return None
-    symbols, code = stored[32:].split(b"\n", 1)
-    return code if all(map(binding.address_of_symbol, symbols.decode().split())) else None
+    symbols = stored[32:].partition(b"\n")[0].decode().split()
+    return stored[32:] if all(map(binding.address_of_symbol, symbols)) else None
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -64,6 +64,7 @@ class Primitive(Dispatched):
     """
 
     __props__ = ("forward", "backward", "results", "gradients", "twin")
+    is_gradient = False
 
     def __init__(
         self,
@@ -147,6 +148,8 @@ class Primitive(Dispatched):
 
 
 class _Gradient(Primitive):
+    is_gradient = True
+
     def __init__(self, reverses: Primitive) -> None:
         assert reverses.backward is not None
         super().__init__(reverses.backward, twin=reverses.twin)

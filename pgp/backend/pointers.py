@@ -56,3 +56,34 @@ def prefetch(typing_context: Any, pointer: Any) -> Any:
         builder.call(callee, [arguments[0], *flags])
 
     return types.none(pointer), generate
+
+
+def _from_address(kind: Any) -> Any:
+    @intrinsic
+    def pointer(typing_context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+        return kind(types.intp), generate
+
+    return pointer
+
+
+floats_at = _from_address(_POINTER)
+integers_at = _from_address(types.CPointer(types.int64))
+
+
+@intrinsic
+def call_entry(typing_context: Any, entry: Any, table: Any) -> Any:
+    """Run the routine at one address on the table at another, and return its status."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return emit_call(builder, arguments[0], builder.inttoptr(arguments[1], cgutils.voidptr_t))
+
+    return types.int32(types.intp, types.intp), generate
+
+
+def emit_call(builder: Any, entry: Any, table: Any) -> Any:
+    """The LLVM instruction that calls a routine's entry point."""
+    kind = ir.FunctionType(cgutils.int32_t, [table.type])
+    return builder.call(builder.inttoptr(entry, kind.as_pointer()), [table])

@@ -1,0 +1,18 @@
+"""Compiles pgp's routines while it is installed, so that no model has to wait for them."""
+
+import os
+import subprocess
+import sys
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class CompileRoutines(BuildHookInterface):
+    """Fills pgp/backend/prebuilt. What is missing there is compiled when it is first used."""
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        command = [sys.executable, "-m", "pgp.backend.prebuild"]
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+        if subprocess.run(command, cwd=self.root, env=environment).returncode:
+            self.app.display_warning("pgp's routines will be compiled when they are first used.")
