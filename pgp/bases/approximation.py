@@ -11,6 +11,7 @@ from pgp.core.tree import tensors_in, walk
 from pgp.errors import ApproximationWarning, InputError, warn
 from pgp.inputs import Pairs, Rows
 from pgp.kernels.base import Kernel
+from pgp.kernels.declarations import declares
 from pgp.kernels.from_pymc import as_kernel
 from pgp.parameters.values import POSITIVE, PerGroup, number
 
@@ -72,13 +73,13 @@ def tolerance(tol: Any) -> float:
     return checked
 
 
-def kernel_of_type[K: Kernel](kernel: Any, kind: type[K], basis: str, accepted: str) -> K:
-    """`kernel`, if it is of the kind that `basis` can approximate."""
+def kernel_declaring(kernel: Any, method: str, basis: str, accepted: str) -> Any:
+    """`kernel`, if it declares the `method` from which `basis` is built."""
     kernel = as_kernel(kernel)
-    if not isinstance(kernel, kind):
+    if not declares(kernel, method):
         raise InputError(
-            f"{basis} approximates {accepted}, not {kernel!r}. For sums and products use "
-            "GP.in_weight_space, and for any other kernel bases.Nystrom."
+            f"{basis} approximates {accepted} with its own formula, not {kernel!r}. For sums and "
+            "products use GP.in_weight_space, and for any other kernel bases.Nystrom."
         )
     return kernel
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from pgp.core.arrays import Array, Value
+from pgp.core.arrays import Value
 from pgp.core.limits import require_memory
 from pgp.errors import InputError
-from pgp.inputs import Key, Pairs, Rows, Table
+from pgp.inputs import Key, On, Pairs, Rows, Table
+from pgp.kernels import functionals
 from pgp.kernels.base import FiniteKernel, Jet, Kernel, Product, Sum
 from pgp.parameters.values import NON_NEGATIVE, number
 
@@ -19,9 +20,7 @@ class Basis(FiniteKernel):
     def __call__(self, x: Any) -> Value:  # type: ignore[override]
         """The (N, K) matrix of f_k(x_n), scales included."""
         rows = Table.read(x)
-        width = self.scale(rows.take(slice(0, 1))).size
-        if isinstance(width, int):
-            require_memory(2 * len(rows) * width, "This feature matrix", "Use fewer points.")
+        require_memory(2 * len(rows) * self.width(rows), "This feature matrix", "Use fewer points.")
         return self.features(rows) * self.scale(rows)
 
     def __add__(self, other: Any) -> "Basis":
@@ -66,8 +65,14 @@ class _Delegate(FiniteKernel):
     def features(self, rows: Rows) -> Value:
         return self.inner.features(rows)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         return self.inner.slopes(rows, wrt)
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        return functionals.features(self.inner, rows)
+
+    def width(self, rows: Rows) -> int:
+        return self.inner.width(rows)
 
     def scale(self, rows: Rows) -> Value:
         return self.inner.scale(rows)
@@ -98,3 +103,6 @@ class Induced(_Delegate):
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
         return self.inner.jet(pairs, wrt)
+
+    def group_effect(self) -> tuple[On, Value] | None:
+        return self.inner.group_effect()

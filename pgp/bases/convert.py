@@ -14,9 +14,9 @@ from pgp.core.arrays import INTERPRETED
 from pgp.core.tree import rewrite, tensors_in
 from pgp.errors import InputError
 from pgp.inputs import Table
-from pgp.kernels import Kernel, Periodic, Scaled
+from pgp.kernels import ChangePoint, Kernel, Scaled
 from pgp.kernels.base import Product, Sum
-from pgp.kernels.radial import RadialKernel
+from pgp.kernels.declarations import declares, has_foreign_formula
 
 PRIOR_BULK = (0.025, 0.975)
 _PRIOR_DRAWS = 2000
@@ -28,7 +28,7 @@ def to_basis(kernel: Kernel, domain: Any, m: Any, c: Any, tol: float) -> Basis:
     return converted if isinstance(converted, Basis) else Expanded(converted)
 
 
-def _convert(kernel: Kernel, domain: Any, m: Any, c: Any, tol: float) -> Kernel:
+def _convert(kernel: Any, domain: Any, m: Any, c: Any, tol: float) -> Kernel:
     if kernel.finite:
         return kernel
     if isinstance(kernel, Sum | Product):
@@ -36,14 +36,17 @@ def _convert(kernel: Kernel, domain: Any, m: Any, c: Any, tol: float) -> Kernel:
         shares = sum(not part.finite for part in kernel.parts) if isinstance(kernel, Product) else 1
         each = (1 + tol) ** (1 / shares) - 1 if shares > 1 else tol
         return type(kernel)([_convert(part, domain, m, c, each) for part in kernel.parts])
-    if isinstance(kernel, Scaled):
+    if isinstance(kernel, ChangePoint) and not has_foreign_formula(kernel):
+        before, after = (_convert(k, domain, m, c, tol) for k in (kernel.before, kernel.after))
+        return kernel.replace(before=before, after=after)
+    if isinstance(kernel, Scaled) and not has_foreign_formula(kernel):
         return kernel.replace(kernel=_convert(kernel.kernel, domain, m, c, tol))
-    if isinstance(kernel, Periodic):
+    if declares(kernel, "log_harmonics"):
         unnamed = kernel.on is None and isinstance(domain, Table) and not domain.named
         columns = len(domain.raw) if unnamed else 1
         size = fewest_harmonics(likely_shapes(kernel), tol, columns) if m is None else np.max(m)
         return Harmonic(kernel, size, tol=tol)
-    if isinstance(kernel, RadialKernel):
+    if declares(kernel, "log_spectrum"):
         lo, hi, _ = box_for(kernel, domain, m)
         if m is None or c is None:
             m = None if m is None else sizes(m, len(lo))

@@ -8,17 +8,24 @@ from pgp.core.arrays import EPSILON, Array, is_tensor
 from pgp.errors import DomainError, InputError
 from pgp.inputs import On, Rows, Table
 from pgp.inputs.columns import NUMBERS, from_days
+from pgp.inputs.rows import Replaced
 from pgp.parameters.values import positions, require_kind
 
 
 def read_points(points: Any, on: On, what: str) -> tuple[Array, tuple[str, ...]]:
     """The columns `on` of some inputs, as an (M, d) array, and the kind of each."""
-    table = points if isinstance(points, Table) else Table.read(points)
+    table = (points if isinstance(points, Table) else Table.read(points)).without_empty_rows()
     by_position = on is not None and all(isinstance(k, int) and k < len(table.raw) for k in on)
     keys = table.keys(on if table.named or by_position else None)
     if not len(table) or (on is not None and len(keys) != len(on)):
         raise InputError(f"{what} must hold at least one point, with a column for each of on={on}.")
     return np.column_stack([table.numbers(key) for key in keys]), tuple(map(table.kind, keys))
+
+
+def rows_at(points: Array, rows: Rows, on: On) -> Rows:
+    """Rows like the first of `rows`, but with `points` in the columns `on`."""
+    copies = rows.plain().take(np.zeros(len(points), dtype=int))
+    return Replaced(copies, dict(zip(rows.keys(on), points.T, strict=True)))
 
 
 def read_domain(domain: Any, on: On, dimensions: int) -> tuple[Array, Array, tuple[str, ...]]:
@@ -34,7 +41,8 @@ def read_domain(domain: Any, on: On, dimensions: int) -> tuple[Array, Array, tup
         kinds = tuple(kind for _, kind in read)
     else:
         points, kinds = read_points(domain, on, "domain")
-        lo, hi = points.min(axis=0), points.max(axis=0)
+        lo = points.min(axis=0)
+        hi = points.max(axis=0)
     if (hi <= lo).any():
         raise InputError(
             f"The domain runs from {lo.tolist()} to {hi.tolist()}. It needs lo < hi in every "
@@ -60,10 +68,11 @@ def require_inside(
             continue
         if is_tensor(column):
             raise InputError(f"A basis with a fixed {what} cannot follow inputs that are random.")
-        lo, hi = box[0][k], box[1][k]
+        lo, hi = (corner[k] for corner in box)
+        highest = (column + rows.widths.get(key, 0.0)).max()
         slack = 4 * EPSILON * max(abs(lo), abs(hi))
-        if column.min() < lo - slack or column.max() > hi + slack:
-            ends = np.array([lo, hi, min(lo, column.min()), max(hi, column.max())])
+        if column.min() < lo - slack or highest > hi + slack:
+            ends = np.array([lo, hi, min(lo, column.min()), max(hi, highest)])
             kind = rows.kind(key)
             shown = [f"{e:.12g}" if kind == NUMBERS else f"'{e}'" for e in from_days(ends, kind)]
             raise DomainError(

@@ -1,19 +1,25 @@
 """Bases that are models in their own right, rather than approximations of a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from scipy.interpolate import BSpline
 
 from pgp.bases.base import Basis
-from pgp.bases.domain import read_points, require_inside
+from pgp.bases.domain import read_points, require_inside, rows_at
 from pgp.core.arrays import Array, Value, join, namespace, shape_of
+from pgp.core.limits import chunks
 from pgp.errors import InputError
-from pgp.inputs import Key, Pairs, Rows
+from pgp.inputs import Key, On, Pairs, Rows
 from pgp.inputs.rows import as_keys
+from pgp.kernels import ExpQuad, functionals
 from pgp.kernels.base import Jet, Kernel, as_column, at_pairs, uniform_scale
-from pgp.kernels.finite import Monomials, products_up_to, wave_slopes, waves
+from pgp.kernels.finite import Monomials, count_products, products_up_to
+from pgp.kernels.intervals import cut
+from pgp.kernels.sizes import limited, limited_degree
+from pgp.kernels.waves import wave_averages, wave_slopes, waves
 from pgp.parameters.functions import Function
 from pgp.parameters.values import (
     NON_NEGATIVE,
@@ -37,10 +43,6 @@ class _Explicit(Basis):
                 "Give one value, or one per function; for one per group, use pgp.PerGroup."
             )
         return uniform_scale(self.sd, rows, width)
-
-    def width(self, rows: Rows) -> int:
-        """How many functions there are."""
-        return shape_of(self.features(rows.chunk(slice(0, 2))))[1]
 
     def sole_key(self, rows: Rows) -> Key:
         """The column of a basis that takes only one."""
@@ -85,8 +87,8 @@ class Functions(_Explicit):
     def features(self, rows: Rows) -> Value:
         return join([function.matrix(rows, self.on) for function in self.functions], axis=1)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
-        return np.hstack([function.slopes(rows, self.on, wrt) for function in self.functions])
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
+        return join([function.slopes(rows, self.on, wrt) for function in self.functions], axis=1)
 
 
 class Polynomial(_Explicit, Monomials):
@@ -106,7 +108,11 @@ class Polynomial(_Explicit, Monomials):
     shown = ("degree", "sd")
 
     def __init__(self, degree: int, sd: Any = 1.0, *, center: Any = 0.0, on: Any = None) -> None:
-        Monomials.__init__(self, _amplitudes(sd), center, on, degree=count(degree, "degree", 0))
+        degree = limited_degree(count(degree, "degree", 0), "Polynomial")
+        Monomials.__init__(self, _amplitudes(sd), center, on, degree=degree)
+
+    def width(self, rows: Rows) -> int:
+        return count_products(self.degree, len(rows.keys(self.on)))
 
     def products(self, dimensions: int) -> list[tuple[int, ...]]:
         return products_up_to(self.degree, dimensions)
@@ -129,18 +135,33 @@ class Fourier(_Explicit):
     m: int
     timed: tuple[int, ...]
     shown = ("period", "m", "sd")
+    positive = ("period", "sd")
 
     def __init__(self, period: Any, m: int, sd: Any = 1.0, *, on: Any = None) -> None:
         period, timed = length(period, "period")
-        super().__init__(
-            period=period, m=count(m, "m"), sd=_amplitudes(sd), on=as_keys(on), timed=timed
-        )
+        m = count(m, "m")
+        limited(2 * m, "Fourier", "Use a smaller m, or kernels.Periodic, which has all harmonics.")
+        super().__init__(period=period, m=m, sd=_amplitudes(sd), on=as_keys(on), timed=timed)
+
+    def width(self, rows: Rows) -> int:
+        return 2 * self.m
+
+    def feature_blocks(self, rows: Rows, length: int) -> Iterator[Value]:
+        column, period, orders = self._axis(rows)
+        scale = self.scale(rows)
+        for part in chunks(self.m, 2 * length):
+            cosines = np.arange(self.m)[part]
+            chosen = np.concatenate([cosines, self.m + cosines])
+            yield waves(column, period, orders[part]) * scale[..., chosen]
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        return wave_averages(*self._axis(rows), rows.widths.get(self.sole_key(rows)))
 
     def features(self, rows: Rows) -> Value:
         return waves(*self._axis(rows))
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
-        return wave_slopes(*self._axis(rows)) * (self.sole_key(rows) == wrt)
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
+        return wave_slopes(*self._axis(rows)) * float(self.sole_key(rows) == wrt)
 
     def _axis(self, rows: Rows) -> tuple[Value, Value, Array]:
         column = rows.numbers(self.sole_key(rows))
@@ -166,19 +187,30 @@ class Radial(_Explicit):
     ls: Value
     timed: tuple[int, ...]
     shown = ("centers", "ls", "sd")
+    positive = ("ls", "sd")
 
     def __init__(self, centers: Any, ls: Any, sd: Any = 1.0, *, on: Any = None) -> None:
         points, kinds = read_points(centers, as_keys(on), "centers")
+        limited(len(points), "Radial", "Use fewer centers, or kernels.ExpQuad.")
         ls, timed = length(ls, "ls")
         super().__init__(
             centers=points, kinds=kinds, ls=ls, timed=timed, sd=_amplitudes(sd), on=as_keys(on)
+        )
+
+    def width(self, rows: Rows) -> int:
+        return len(self.centers)
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        bump = ExpQuad(1.0).replace(ls=self.ls, timed=self.timed, on=self.on)
+        return functionals.covariance(
+            bump, Pairs.matrix(rows, rows_at(self.centers, rows, self.on))
         )
 
     def features(self, rows: Rows) -> Value:
         total = sum((lag / ls) ** 2 for lag, ls in self._lags(rows).values())
         return namespace(total).exp(-0.5 * total)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         lag, ls = self._lags(rows).get(wrt, (0.0, 1.0))
         return -self.features(rows) * lag / ls**2
 
@@ -213,24 +245,52 @@ class Spline(_Explicit):
         knots, kind = positions(knots, "knots")
         if len(knots) < 2 or (np.diff(knots) <= 0).any():
             raise InputError("knots must be two or more increasing positions, with both ends.")
-        degree = count(degree, "degree", 0)
+        degree = limited_degree(count(degree, "degree", 0), "Spline")
+        limited(len(knots) + degree - 1, "Spline", "Use fewer knots, or kernels.Matern32.")
         super().__init__(knots=knots, kind=kind, degree=degree, sd=_amplitudes(sd), on=as_keys(on))
 
+    def width(self, rows: Rows) -> int:
+        return len(self.knots) + self.degree - 1
+
+    def breaks(self, rows: Rows, key: Key) -> list[Array]:
+        return [self.knots] if self.sole_key(rows) == key else []
+
     def features(self, rows: Rows) -> Value:
-        return self._evaluate(rows, 0)
+        return self._design(self._column(rows), self.degree).toarray()
 
     def slopes(self, rows: Rows, wrt: Key) -> Array:
-        used = self.sole_key(rows) == wrt
-        if used and self.degree < 2:
+        if self.sole_key(rows) != wrt:
+            return np.zeros((len(rows), self.width(rows)))
+        if self.degree < 2:
             raise InputError(f"{self!r} has no derivative at its knots. Use degree 2 or more.")
-        return self._evaluate(rows, 1) * used
+        padded = np.pad(self.knots, self.degree - 1, mode="edge")
+        supports = padded[self.degree :] - padded[: -self.degree]
+        lower = self._design(self._column(rows), self.degree - 1).toarray()
+        return -np.diff(self.degree * lower / supports, axis=1, prepend=0, append=0)
 
-    def _evaluate(self, rows: Rows, order: int) -> Array:
+    def averaged_features(self, rows: Rows) -> Value | None:
+        start = self._column(rows)
+        width = rows.widths[self.sole_key(rows)]
+        row, offset, size = cut(start, width, self.knots)
+        # Between knots the functions are polynomials, which these Gauss points integrate exactly.
+        nodes, weights = np.polynomial.legendre.leggauss(self.degree // 2 + 1)
+        along = offset[:, None] + size[:, None] * (nodes + 1) / 2
+        points = (start[row, None] + along * width[row, None]).ravel()
+        entries = (row.repeat(len(nodes)), np.arange(len(points)))
+        rule = sparse.csr_array((np.outer(size, weights / 2).ravel(), entries))
+        return (rule @ self._design(points, self.degree)).toarray()
+
+    def _column(self, rows: Rows) -> Array:
         key = self.sole_key(rows)
         require_inside(rows, self.on, (self.kind,), "knots", (self.knots[:1], self.knots[-1:]))
-        padded = np.pad(self.knots, self.degree, mode="edge")
-        identity = np.eye(len(self.knots) + self.degree - 1)
-        return BSpline(padded, identity, self.degree)(rows.numbers(key), nu=order)
+        return rows.numbers(key)
+
+    def _design(self, points: Array, degree: int) -> Any:
+        """The sparse matrix of the B-splines of this degree on the knots."""
+        if not len(points):
+            return sparse.csr_array((0, len(self.knots) + degree - 1))
+        padded = np.pad(self.knots, degree, mode="edge")
+        return BSpline.design_matrix(points, padded, degree, extrapolate=True)
 
 
 class Indicator(Basis):
@@ -261,12 +321,21 @@ class Indicator(Basis):
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
         return Jet(self.covariance(pairs))
 
+    def label_columns(self) -> tuple[Key, ...]:
+        return self.on or ()
+
+    def group_effect(self) -> tuple[On, Value] | None:
+        return self.on, self.sd
+
+    def width(self, rows: Rows) -> int:
+        return len(rows.groups(rows.keys(self.on)).levels)
+
     def features(self, rows: Rows) -> Value:
         groups = rows.groups(rows.keys(self.on))
         return (groups.codes[:, None] == np.arange(len(groups.levels))).astype(float)
 
     def scale(self, rows: Rows) -> Value:
-        return uniform_scale(self.sd, rows, len(rows.groups(rows.keys(self.on)).levels))
+        return uniform_scale(self.sd, rows, self.width(rows))
 
     def operand(self) -> Kernel:
         raise InputError(

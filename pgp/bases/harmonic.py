@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pgp.bases.approximation import Approximation, each_lengthscale, kernel_of_type
+from pgp.bases.approximation import Approximation, each_lengthscale, kernel_declaring
 from pgp.bases.hilbert_size import MOST_FUNCTIONS
-from pgp.compiled.bessel import log_scaled_bessel
 from pgp.core.arrays import Array, Value, join, namespace, row_products
 from pgp.errors import TooLargeError
 from pgp.inputs import Key, Rows
 from pgp.kernels.base import Kernel, as_column, product_slopes
-from pgp.kernels.finite import wave_slopes, waves
-from pgp.kernels.periodic import Periodic
+from pgp.kernels.sizes import limited
+from pgp.kernels.waves import wave_averages, wave_slopes, waves
 from pgp.parameters.values import count, per_row
 
 
@@ -37,26 +36,36 @@ class Harmonic(Approximation):
     shown = ("kernel", "m")
 
     def __init__(self, periodic: Any, m: int, *, tol: float = 0.01) -> None:
-        kernel = kernel_of_type(periodic, Periodic, "Harmonic", "one Periodic kernel")
+        kernel = kernel_declaring(periodic, "log_harmonics", "Harmonic", "one Periodic kernel")
         super().__init__(kernel, tol, m=count(m, "m", 1 + kernel.zero_mean))
+        self._size(_columns(kernel, None))
         self.warn_if_fixed_and_coarse()
+
+    def width(self, rows: Rows) -> int:
+        return self._size(_columns(self.kernel, rows))
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        axes = self._axes(rows).items()
+        means = (_after(1.0, wave_averages(*a, rows.widths.get(key)), rows) for key, a in axes)
+        return self._kept(reduce(row_products, means))
 
     def features(self, rows: Rows) -> Value:
         axes = self._axes(rows).values()
         return self._kept(reduce(row_products, (_after(1.0, waves(*axis), rows) for axis in axes)))
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         factors = [
-            (_after(1.0, waves(*axis), rows), _after(0.0, wave_slopes(*axis) * (key == wrt), rows))
-            for key, axis in self._axes(rows).items()
+            (_after(1.0, waves(*a), rows), _after(0.0, wave_slopes(*a) * float(key == wrt), rows))
+            for key, a in self._axes(rows).items()
         ]
         return self._kept(product_slopes(factors))
 
     def scale(self, rows: Rows) -> Value:
+        self.width(rows)
         orders = np.concatenate([np.arange(self.m), np.arange(1, self.m)])
         roots = []
         for _, _, ls in self.kernel.axes(rows):
-            logs = log_scaled_bessel(per_row(ls, rows) ** -2, self.m)[..., orders]
+            logs = self.kernel.log_harmonics(per_row(ls, rows), self.m)[..., orders]
             roots.append(namespace(logs).exp(0.5 * logs) * np.where(orders, np.sqrt(2), 1.0))
         return as_column(self.kernel.sd, rows) * self._kept(reduce(row_products, roots))
 
@@ -69,7 +78,12 @@ class Harmonic(Approximation):
         except TooLargeError as error:
             return str(error)
 
+    def _size(self, columns: int) -> int:
+        size = (2 * self.m - 1) ** columns - self.kernel.zero_mean
+        return limited(size, "Harmonic", "Use a smaller m, or the kernel itself, which is exact.")
+
     def _axes(self, rows: Rows) -> dict[Key, tuple[Value, Value, Array]]:
+        self.width(rows)
         return {
             key: (rows.numbers(key), as_column(period, rows), np.arange(1.0, self.m))
             for key, period, _ in self.kernel.axes(rows)
@@ -107,7 +121,7 @@ def _columns(kernel: Any, rows: Rows | None) -> int:
 
 def _errors(kernel: Any, most: int, columns: int) -> Array:
     """The share of the variance that is lost, for each m up to `most`."""
-    weights = np.exp(log_scaled_bessel(each_lengthscale(kernel, columns) ** -2, most))
+    weights = np.exp(kernel.log_harmonics(each_lengthscale(kernel, columns), most))
     kept = (2 * weights.cumsum(axis=-1) - weights[..., :1]).prod(axis=1)
     variance = 1 - kernel.zero_mean * kept[:, :1]
     return ((1 - kept - 1e-14) / np.maximum(variance, 1e-14)).clip(0).max(axis=0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pgp.bases.approximation import Approximation, each_lengthscale, kernel_of_type
+from pgp.bases.approximation import Approximation, each_lengthscale, kernel_declaring
 from pgp.bases.domain import read_domain, require_inside
 from pgp.bases.hilbert_size import box_error, frequencies, smallest_box
 from pgp.core.arrays import Array, Value, namespace, ndim, row_products, shape_of
@@ -16,7 +16,11 @@ from pgp.errors import InputError, TooLargeError
 from pgp.inputs import Key, Rows
 from pgp.kernels.base import Kernel, as_column, product_slopes
 from pgp.kernels.radial import RadialKernel
+from pgp.kernels.sizes import limited
+from pgp.kernels.waves import sinc
 from pgp.parameters.values import POSITIVE, count, number
+
+WITH_SPECTRUM = "one ExpQuad, Matérn or RatQuad kernel"
 
 
 class Hilbert(Approximation):
@@ -48,9 +52,10 @@ class Hilbert(Approximation):
     def __init__(
         self, kernel: Any, domain: Any, m: Any, c: Any = 1.5, *, tol: float = 0.01
     ) -> None:
-        kernel = radial(kernel, "Hilbert")
+        kernel = kernel_declaring(kernel, "log_spectrum", "Hilbert", WITH_SPECTRUM)
         lo, hi, kinds = box_for(kernel, domain, m)
-        m, c = sizes(m, len(lo)), widenings(c, len(lo))
+        m = sizes(m, len(lo))
+        c = widenings(c, len(lo))
         super().__init__(kernel, tol, lo=lo, hi=hi, kinds=kinds, m=m, c=c)
         self.warn_if_fixed_and_coarse()
 
@@ -61,6 +66,16 @@ class Hilbert(Approximation):
     def half_range(self) -> Array:
         """Half the domain's width in each column."""
         return (self.hi - self.lo) / 2
+
+    def width(self, rows: Rows) -> int:
+        return math.prod(self.m)
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        means = []
+        for key, (angle, omega) in zip(rows.keys(self.kernel.on), self._angles(rows), strict=True):
+            half = rows.widths[key][:, None] * omega / 2 if key in rows.widths else 0.0
+            means.append(np.sin(angle + half) * sinc(half))
+        return reduce(row_products, means)
 
     def features(self, rows: Rows) -> Value:
         return reduce(row_products, (np.sin(angle) for angle, _ in self._angles(rows)))
@@ -96,15 +111,11 @@ class Hilbert(Approximation):
         require_inside(rows, self.kernel.on, self.kinds, "domain", (self.lo, self.hi))
         angles = []
         for k, column in enumerate(rows.columns(self.kernel.on)):
-            half, c = self.half_range[k], self.c[k]
+            half = self.half_range[k]
+            c = self.c[k]
             omega = frequencies(self.m[k], half * c)
             angles.append((((column - self.lo[k]) + half * (c - 1))[:, None] * omega, omega))
         return angles
-
-
-def radial(kernel: Any, basis: str) -> RadialKernel:
-    """`kernel`, if it has a spectral density."""
-    return kernel_of_type(kernel, RadialKernel, basis, "one ExpQuad, Matérn or RatQuad kernel")
 
 
 def box_for(kernel: RadialKernel, domain: Any, m: Any) -> tuple[Array, Array, tuple[str, ...]]:
@@ -122,7 +133,9 @@ def sizes(m: Any, dimensions: int) -> tuple[int, ...]:
     listed = list(m) if np.ndim(m) else [m]
     if len(listed) not in (1, dimensions):
         raise InputError(f"m has {len(listed)} values for {dimensions} column(s). Match them.")
-    return tuple(count(size, "m") for size in listed * (dimensions // len(listed)))
+    checked = tuple(count(size, "m") for size in listed * (dimensions // len(listed)))
+    limited(math.prod(checked), "Hilbert", "Use a smaller m, or the kernel itself, which is exact.")
+    return checked
 
 
 def widenings(c: Any, dimensions: int) -> tuple[float, ...]:

@@ -10,6 +10,7 @@ from scipy import optimize
 
 from pgp.bases.approximation import each_lengthscale
 from pgp.core.arrays import Array
+from pgp.core.limits import require_memory
 from pgp.errors import TooLargeError
 
 MOST_FUNCTIONS = 5000
@@ -32,13 +33,18 @@ def box_error(
     Both the missing high frequencies and the pull of the boundary are worst for a point with
     itself, so the probes are those pairs, closest near an edge, and a few with the edge.
     """
-    tables, lags, squares = [], [], []
+    what = f"Measuring the error of a Hilbert basis in {len(m)} columns"
+    require_memory(4 * 21.0 ** len(m), what, "Use bases.RandomFourier, or the kernel itself.")
+    tables = []
+    lags = []
+    squares = []
     for half, size, widening in zip(half_range / ls, m, c, strict=True):
         reach = half * widening
         near_edge = np.maximum(half - np.arange(1, 13) * reach / (4 * size), 0)
         same = np.concatenate([np.linspace(0, half, 25 if len(m) < 3 else 5), near_edge])
         across = np.linspace(-half, half, 5)[:-1]
-        a, b = np.append(same, across), np.append(same, np.full(len(across), half))
+        a = np.append(same, across)
+        b = np.append(same, np.full(len(across), half))
         omega = frequencies(size, reach)
         tables.append(
             np.sin(np.outer(a + reach, omega)) * np.sin(np.outer(b + reach, omega)) / reach
@@ -63,7 +69,8 @@ def smallest_box(
     A given `c` is kept. A given `m` is kept too, with the c that serves it best.
     """
     scales = np.vstack([each_lengthscale(kernel, len(half_range)) for kernel in kernels])
-    short, long = scales.min(axis=0), scales.max(axis=0)
+    short = scales.min(axis=0)
+    long = scales.max(axis=0)
     by_tail = sorted(kernels, key=lambda kernel: getattr(kernel, "alpha", 0))
     shapes = [by_tail[0], by_tail[-1]] if hasattr(kernels[0], "alpha") else kernels[:1]
     # The shortest lengthscale is hardest on m, and the longest on c.

@@ -1,24 +1,29 @@
 """Approximations built from a sample: of frequencies, or of inputs."""
 
+import math
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from scipy import linalg
 
-from pgp.bases.approximation import Approximation
-from pgp.bases.domain import read_points, require_inside
-from pgp.bases.hilbert import radial
-from pgp.core.arrays import Array, Value, is_tensor, namespace
+from pgp.bases.approximation import Approximation, kernel_declaring
+from pgp.bases.domain import read_points, require_inside, rows_at
+from pgp.bases.hilbert import WITH_SPECTRUM
+from pgp.core.arrays import Array, Value, is_tensor, join, namespace
+from pgp.core.limits import require_memory
 from pgp.core.tree import walk
 from pgp.errors import InputError, NotMercerError
 from pgp.inputs import Key, On, Pairs, Rows, Table
-from pgp.inputs.rows import Recording, Replaced
+from pgp.inputs.rows import Recording
+from pgp.kernels import functionals
 from pgp.kernels.base import Kernel, as_column, uniform_scale
 from pgp.kernels.from_pymc import as_kernel
+from pgp.kernels.sizes import MOST_INDUCING_POINTS, limited
+from pgp.kernels.waves import sinc
 from pgp.parameters.values import PerGroup, count
 
 _NYSTROM_NUGGET = 1e-10
@@ -47,24 +52,42 @@ class RandomFourier(Approximation):
 
     def __init__(self, kernel: Any, m: int, *, random_seed: int = 0, tol: float = 0.1) -> None:
         seed = count(random_seed, "random_seed", 0)
-        super().__init__(radial(kernel, "RandomFourier"), tol, m=count(m, "m"), random_seed=seed)
+        kernel = kernel_declaring(kernel, "precision_draws", "RandomFourier", WITH_SPECTRUM)
+        m = count(m, "m")
+        limited(2 * m, "RandomFourier", "Use a smaller m, or the kernel itself, which is exact.")
+        super().__init__(kernel, tol, m=m, random_seed=seed)
+
+    def width(self, rows: Rows) -> int:
+        return 2 * self.m
 
     def features(self, rows: Rows) -> Value:
-        terms = (rows.numbers(key)[:, None] * w for key, w in self._frequencies(rows).items())
-        angle = reduce(operator.add, terms)
-        xp = namespace(angle)
-        return xp.concatenate([xp.cos(angle), xp.sin(angle)], axis=1)
+        return join(self._cos_and_sin(rows, {}), axis=1)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         omega = self._frequencies(rows).get(wrt, 0.0)
-        cos, sin = np.hsplit(self.features(rows), 2)
-        return np.hstack([-sin * omega, cos * omega])
+        cos, sin = self._cos_and_sin(rows, {})
+        return join([-sin * omega, cos * omega], axis=1)
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        omegas = self._frequencies(rows)
+        halves = {key: width / 2 for key, width in rows.widths.items() if key in omegas}
+        damping = math.prod(sinc(half[:, None] * omegas[key]) for key, half in halves.items())
+        return join([values * damping for values in self._cos_and_sin(rows, halves)], axis=1)
 
     def scale(self, rows: Rows) -> Value:
         return uniform_scale(self.kernel.sd, rows, 2 * self.m) / self.m**0.5
 
     def advice(self, kernels: Sequence[Kernel]) -> str:
         return f"The error is about 3/√m, so use m={max(2 * self.m, int((3 / self.tol) ** 2))}."
+
+    def _cos_and_sin(self, rows: Rows, shifts: dict[Key, Array]) -> list[Value]:
+        terms = (
+            (rows.numbers(key) + shifts.get(key, 0.0))[:, None] * omega
+            for key, omega in self._frequencies(rows).items()
+        )
+        angle = reduce(operator.add, terms)
+        xp = namespace(angle)
+        return [xp.cos(angle), xp.sin(angle)]
 
     def _frequencies(self, rows: Rows) -> dict[Key, Value]:
         # The legacy generator's stream is frozen, so a saved fit gets the same frequencies back.
@@ -93,7 +116,8 @@ class Nystrom(Approximation):
     shown = ("kernel", "points")
 
     def __init__(self, kernel: Any, points: Any, *, tol: float = 0.01) -> None:
-        kernel, table = as_kernel(kernel), Table.read(points)
+        kernel = as_kernel(kernel)
+        table = Table.read(points).without_empty_rows()
         if any(isinstance(node, PerGroup) for node in walk(kernel)):
             raise InputError("Nystrom takes no PerGroup hyperparameters. Use bases.Hilbert.")
         columns = getattr(kernel, "on", None)
@@ -102,14 +126,26 @@ class Nystrom(Approximation):
             kernel.covariance(Pairs.diagonal(recording))
             columns = tuple(recording.numeric)
         values, kinds = read_points(table, columns, "points")
-        super().__init__(
-            kernel, tol, points=np.unique(values, axis=0), kinds=kinds, columns=columns
-        )
+        values = np.unique(values, axis=0)
+        remedy = "Use fewer, about one per lengthscale."
+        limited(len(values), "Nystrom", remedy, "inducing points", MOST_INDUCING_POINTS)
+        require_memory(5 * len(values) ** 2, f"Nystrom on {len(values):,} points", remedy)
+        super().__init__(kernel, tol, points=values, kinds=kinds, columns=columns)
+
+    def width(self, rows: Rows) -> int:
+        return len(self.points)
+
+    def breaks(self, rows: Rows, key: Key) -> list[Array]:
+        axes = zip(rows.keys(self.columns), self.points.T, strict=True)
+        return super().breaks(rows, key) + [values for own, values in axes if own == key]
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        return self._project(rows, partial(functionals.covariance, self.kernel))
 
     def features(self, rows: Rows) -> Value:
         return self._project(rows, self.kernel.covariance)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         return self._project(rows, lambda p: self.kernel.jet(p, wrt).left * np.ones(p.shape))
 
     def scale(self, rows: Rows) -> Value:
@@ -122,8 +158,7 @@ class Nystrom(Approximation):
         require_inside(rows, self.columns, self.kinds, "points")
         if not len(rows):
             return np.zeros((0, len(self.points)))
-        values = dict(zip(rows.keys(self.columns), self.points.T, strict=True))
-        inducing = Replaced(rows.take(np.zeros(len(self.points), dtype=int)), values)
+        inducing = rows_at(self.points, rows, self.columns)
         inner = self.kernel.covariance(Pairs.matrix(inducing))
         inner = inner * (1 + _NYSTROM_NUGGET * np.eye(len(self.points)))
         cross = evaluate(Pairs.matrix(rows, inducing))

@@ -1,10 +1,12 @@
 """Pairs of rows at which a kernel is evaluated."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pgp.core.arrays import Array, Value
+from pgp.core.arrays import Array, Value, is_tensor, join, namespace
+from pgp.core.limits import chunks
 from pgp.inputs.rows import On, Rows
 
 
@@ -41,6 +43,37 @@ class Pairs:
     def sides(self) -> tuple[Rows, Rows]:
         """The left and right rows."""
         return self.left, self.right
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the whole matrix costs little more than these pairs."""
+        return len(self.left) * len(self.right) <= 4 * math.prod(self.shape)
+
+    def flat(self) -> "Pairs":
+        """The same pairs in one list."""
+        i, j = np.broadcast_arrays(self.i, self.j)
+        return Pairs(self.left, self.right, i.ravel(), j.ravel())
+
+    def compact(self, part: slice) -> "Pairs":
+        """Some of a list of pairs, over just the rows that they use."""
+        left, i = np.unique(self.i[part], return_inverse=True)
+        right, j = np.unique(self.j[part], return_inverse=True)
+        return Pairs(self.left.take(left), self.right.take(right), i, j)
+
+    def inner_products(self, left: Value, right: Value) -> Value:
+        """For each pair, the inner product of its row of `left` with its row of `right`."""
+        if self.is_matrix:
+            return namespace(left, right).dot(left, right.T)
+        if is_tensor(left) or is_tensor(right):
+            return (left[self.i] * right[self.j]).sum(axis=-1)
+        if self.is_dense:
+            return (left @ right.T)[self.i, self.j]
+        flat = self.flat()
+        products = [
+            np.einsum("nk,nk->n", left[flat.i[part]], right[flat.j[part]])
+            for part in chunks(len(flat.i), left.shape[1])
+        ]
+        return join(products).reshape(self.shape)
 
     def spread(self, left: Value, right: Value) -> tuple[Value, Value]:
         """Per-row values of the two sides, arranged to broadcast over the pairs."""

@@ -4,14 +4,18 @@ Kernels add and multiply, and ``eta**2 * k`` scales one. Each takes ``on=`` to s
 """
 
 from pgp.kernels.base import Kernel
+from pgp.kernels.changepoint import ChangePoint
 from pgp.kernels.custom import Custom
 from pgp.kernels.finite import Constant, Coregion, Cosine, Linear, Polynomial
 from pgp.kernels.nonstationary import Brownian, Gibbs, Scaled, Warped
+from pgp.kernels.oscillator import Oscillator
 from pgp.kernels.periodic import Periodic
 from pgp.kernels.radial import ExpQuad, Matern12, Matern32, Matern52, RatQuad
+from pgp.kernels.sphere import OnSphere
 
 __all__ = [
     "Brownian",
+    "ChangePoint",
     "Constant",
     "Coregion",
     "Cosine",
@@ -23,6 +27,8 @@ __all__ = [
     "Matern12",
     "Matern32",
     "Matern52",
+    "OnSphere",
+    "Oscillator",
     "Periodic",
     "Polynomial",
     "RatQuad",

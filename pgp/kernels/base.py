@@ -1,17 +1,21 @@
 """What every kernel provides, and sums and products of kernels."""
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgp.core.arrays import Array, Value, is_tensor, join, namespace, row_products
-from pgp.core.limits import require_memory
-from pgp.core.tree import Node, describe_call
+from pgp.core.arrays import Array, Value, join, namespace, row_products, shape_of
+from pgp.core.limits import CHUNK_ENTRIES, chunks, require_memory
+from pgp.core.tree import Node, describe_call, tensors_in, walk
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Pairs, Rows, Table
+from pgp.inputs.rows import Recording
+from pgp.kernels.declarations import drop_stale_declarations, has_foreign_formula
+from pgp.kernels.sizes import limited
 from pgp.parameters.values import NON_NEGATIVE, PerGroup, number, per_row, times
 
 
@@ -38,6 +42,18 @@ class Jet(NamedTuple):
         )
 
 
+class Mixed(NamedTuple):
+    """In place of a column, asks for a jet by one column of x and by another of x′."""
+
+    left: Key
+    right: Key
+
+
+def by_side(wrt: Key) -> tuple[Key, Key]:
+    """The column by which a jet differentiates each side."""
+    return wrt if isinstance(wrt, Mixed) else (wrt, wrt)
+
+
 class RadialForm(NamedTuple):
     """A kernel as sd² times a standard profile of the scaled distance between fixed points."""
 
@@ -58,6 +74,11 @@ class Kernel(Node):
     sd: Value
     on: On = None
     shown: tuple[str, ...] = ("sd",)
+    positive: tuple[str, ...] = ("sd",)
+    """The fields that may not be negative."""
+
+    def __init_subclass__(cls) -> None:
+        drop_stale_declarations(cls)
 
     def __call__(self, x: Any, x2: Any = None) -> Value:
         """The (N, M) covariance matrix between `x` and `x2`, or of `x` with itself.
@@ -86,11 +107,11 @@ class Kernel(Node):
     def __mul__(self, other: Any) -> "Kernel":
         if not isinstance(other, Kernel):
             variance = number(other, "A kernel's multiplier", NON_NEGATIVE)
-            return self.rescaled(namespace(variance).sqrt(variance))
+            return self.amplified(namespace(variance).sqrt(variance))
         for scalar, kernel in ((self, other), (other, self)):
             amplitude = scalar.as_amplitude()
             if amplitude is not None and not isinstance(amplitude, PerGroup):
-                return kernel.rescaled(amplitude)
+                return kernel.amplified(amplitude)
         parts = [k.parts if isinstance(k, Product) else (k,) for k in (self, other)]
         return Product(parts[0] + parts[1])
 
@@ -104,35 +125,109 @@ class Kernel(Node):
         """Whether the kernel is a finite sum Σ f_k(x) f_k(x′), given by `features` and `scale`."""
         return False
 
+    @property
+    def stationary(self) -> bool:
+        """Whether the kernel depends on its columns only through their lags."""
+        return False
+
+    @property
+    def may_be_invalid(self) -> bool:
+        """Whether a formula in it is the user's, and so may be no Mercer kernel."""
+        return has_foreign_formula(self) or any(k.may_be_invalid for k in self.children())
+
+    def children(self) -> list["Kernel"]:
+        """The kernels that this one is made from."""
+        fields = (field if isinstance(field, tuple) else (field,) for field in vars(self).values())
+        return [item for field in fields for item in field if isinstance(item, Kernel)]
+
+    def label_columns(self) -> tuple[Key, ...]:
+        """The columns that are declared to hold labels, apart from a `PerGroup`'s."""
+        return tuple(key for child in self.children() for key in child.label_columns())
+
+    def positive_parameters(self) -> list[Value]:
+        """The hyperparameters that may not be negative: numbers and tensors, inner kernels' too."""
+        own: list[Any] = []
+        for value in map(vars(self).get, self.positive):
+            own += [value.values, value.new] if isinstance(value, PerGroup) else [value]
+        inner = [value for child in self.children() for value in child.positive_parameters()]
+        return [value for value in own if value is not None] + inner
+
+    def reads(self, rows: Rows) -> set[Key]:
+        """The columns that the kernel reads as numbers."""
+        recording = Recording(rows.chunk(slice(0, 2)))
+        self.covariance(Pairs.diagonal(recording))
+        return set(recording.numeric)
+
     def covariance(self, pairs: Pairs) -> Value:
         """The kernel at each pair."""
         raise NotImplementedError
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
-        """The kernel and its derivatives by the column `wrt`."""
-        if wrt not in pairs.left.keys(self.on):
+        """The kernel and its derivatives by the column `wrt`, which may be `Mixed`."""
+        left, right = by_side(wrt)
+        read = self.reads(pairs.left) & {left, right}
+        if not read:
             return Jet(self.covariance(pairs))
-        raise InputError(
-            f"{self!r} has no derivative by {wrt!r} that pgp can give: its functions are too "
-            "rough, or its formula is the user's own. Use Matern32 or a smoother kernel, or ask "
-            "for the derivative of the other components."
+        if read == {left, right}:
+            raise self.no_derivative()
+        jet = self.jet(pairs, *read)
+        return Jet(jet.value, left=jet.left) if left in read else Jet(jet.value, right=jet.right)
+
+    def no_derivative(self) -> InputError:
+        """The error for a slope of a kernel that has none."""
+        return InputError(
+            f"{self!r} has no derivative that pgp can give: its functions are too rough, or its "
+            "formula is the user's own. Use Matern32 or a smoother kernel, or ask for the "
+            "derivative of the other components."
         )
+
+    def averaged(self, pairs: Pairs, key: Key) -> Value | None:
+        """The closed form, if any, where all the rows of one side or both average over `key`."""
+        return None
+
+    def log_harmonics(self, ls: Value, count: int) -> Value:
+        """For a periodic kernel, the logs of one column's first Fourier coefficients."""
+        raise NotImplementedError
+
+    def breaks(self, rows: Rows, key: Key) -> list[Array]:
+        """Values of the column at which the functions change abruptly, where quadrature splits."""
+        return [values for child in self.children() for values in child.breaks(rows, key)]
 
     def features(self, rows: Rows) -> Value:
         """For a finite kernel, the (N, K) functions before scaling."""
         raise NotImplementedError
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         """The derivatives of `features`."""
-        raise NotImplementedError
+        raise self.no_derivative()
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        """The closed form, if any, for `features` where all rows average over the same columns."""
+        return None
 
     def scale(self, rows: Rows) -> Value:
         """The features' scales: (K,), or (N, K) with hyperparameters per group."""
         raise NotImplementedError
 
+    def width(self, rows: Rows) -> int:
+        """The number K of features, found cheaply. Beyond the limit it is a `TooLargeError`."""
+        return shape_of(self.features(rows.chunk(slice(0, 2))))[1]
+
     def rescaled(self, factor: Value) -> "Kernel":
         """The kernel with its amplitude multiplied by `factor`."""
         return self.replace(sd=times(self.sd, factor))
+
+    def amplified(self, factor: Value) -> "Kernel":
+        """Like `rescaled`, but right also for a formula that makes its own use of `sd`."""
+        if not any(has_foreign_formula(k) for k in walk(self) if isinstance(k, Kernel)):
+            return self.rescaled(factor)
+        from pgp.kernels.finite import Constant
+
+        return Product([Constant(factor), self])
+
+    def group_effect(self) -> tuple[On, Value] | None:
+        """The columns of labels and the sd, if the kernel is just a level for each label."""
+        return None
 
     def as_amplitude(self) -> Value | None:
         """The amplitude, if the kernel is nothing but a constant."""
@@ -178,29 +273,41 @@ class FiniteKernel(Kernel):
         return True
 
     def covariance(self, pairs: Pairs) -> Value:
-        left, right = (self.features(rows) * self.scale(rows) for rows in (pairs.left, pairs.right))
-        return _inner_products(left, right, pairs)
+        width = self.width(pairs.left)
+        held = (len(pairs.left) + len(pairs.right)) * width
+        if held <= 8 * CHUNK_ENTRIES or pairs.is_dense or tensors_in(self):
+            return self._products(pairs)
+        flat = pairs.flat()
+        parts = [self._products(flat.compact(part)) for part in chunks(len(flat.i), 2 * width)]
+        return join(parts).reshape(pairs.shape)
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
         (a, da), (b, db) = (
-            (self.features(rows) * self.scale(rows), self.slopes(rows, wrt) * self.scale(rows))
-            for rows in (pairs.left, pairs.right)
+            (self.features(rows) * self.scale(rows), self.slopes(rows, key) * self.scale(rows))
+            for rows, key in zip(pairs.sides, by_side(wrt), strict=True)
         )
-        return Jet(*(_inner_products(u, v, pairs) for u, v in ((a, b), (da, b), (a, db), (da, db))))
+        return Jet(*(pairs.inner_products(u, v) for u, v in ((a, b), (da, b), (a, db), (da, db))))
 
+    def feature_blocks(self, rows: Rows, length: int) -> Iterator[Value]:
+        """The scaled features, in blocks of columns that suit `length` rows where that is cheap."""
+        remedy = "Use fewer functions, or fewer points."
+        require_memory(3 * length * self.width(rows), "This feature matrix", remedy)
+        yield self.features(rows) * self.scale(rows)
 
-def _inner_products(left: Value, right: Value, pairs: Pairs) -> Value:
-    if pairs.is_matrix:
-        return namespace(left, right).dot(left, right.T)
-    if is_tensor(left) or is_tensor(right):
-        return (left[pairs.i] * right[pairs.j]).sum(axis=-1)
-    return np.einsum("...k,...k->...", left[pairs.i], right[pairs.j])
+    def _products(self, pairs: Pairs) -> Value:
+        length = max(map(len, pairs.sides))
+        left = self.feature_blocks(pairs.left, length)
+        if pairs.left is pairs.right:
+            return reduce(operator.add, (pairs.inner_products(block, block) for block in left))
+        right = self.feature_blocks(pairs.right, length)
+        return reduce(operator.add, map(pairs.inner_products, left, right))
 
 
 class Combination(Kernel):
     """Several kernels joined into one."""
 
     parts: tuple[Kernel, ...]
+    combine: Any
 
     def __init__(self, parts: Sequence[Kernel]) -> None:
         super().__init__(parts=tuple(parts))
@@ -209,15 +316,21 @@ class Combination(Kernel):
     def finite(self) -> bool:
         return all(part.finite for part in self.parts)
 
+    @property
+    def stationary(self) -> bool:
+        return all(part.stationary for part in self.parts)
+
+    def covariance(self, pairs: Pairs) -> Value:
+        return reduce(self.combine, (part.covariance(pairs) for part in self.parts))
+
 
 class Sum(Combination):
     """k₁ + k₂. Its features are the parts' features side by side."""
 
+    combine = operator.add
+
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))
-
-    def covariance(self, pairs: Pairs) -> Value:
-        return reduce(operator.add, (part.covariance(pairs) for part in self.parts))
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
         return reduce(Jet.plus, (part.jet(pairs, wrt) for part in self.parts))
@@ -225,8 +338,11 @@ class Sum(Combination):
     def features(self, rows: Rows) -> Value:
         return join([part.features(rows) for part in self.parts], axis=1)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
-        return np.hstack([part.slopes(rows, wrt) for part in self.parts])
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
+        return join([part.slopes(rows, wrt) for part in self.parts], axis=1)
+
+    def width(self, rows: Rows) -> int:
+        return limited(sum(part.width(rows) for part in self.parts), "This sum", "Use fewer.")
 
     def scale(self, rows: Rows) -> Value:
         scales = [part.scale(rows) for part in self.parts]
@@ -244,23 +360,32 @@ class Sum(Combination):
 class Product(Combination):
     """k₁ k₂. Its features are all products of one feature from each part."""
 
+    combine = operator.mul
+
     def __repr__(self) -> str:
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
-
-    def covariance(self, pairs: Pairs) -> Value:
-        return reduce(operator.mul, (part.covariance(pairs) for part in self.parts))
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
         return reduce(Jet.times, (part.jet(pairs, wrt) for part in self.parts))
 
     def features(self, rows: Rows) -> Value:
+        self.width(rows)
         return reduce(row_products, (part.features(rows) for part in self.parts))
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
+        self.width(rows)
         return product_slopes([(p.features(rows), p.slopes(rows, wrt)) for p in self.parts])
 
     def scale(self, rows: Rows) -> Value:
+        self.width(rows)
         return reduce(row_products, (part.scale(rows) for part in self.parts))
+
+    def width(self, rows: Rows) -> int:
+        return limited(
+            math.prod(part.width(rows) for part in self.parts),
+            f"This product of {len(self.parts)} factors",
+            "Multiply fewer or smaller factors, or add them instead.",
+        )
 
     def rescaled(self, factor: Value) -> Kernel:
         return Product([self.parts[0].rescaled(factor), *self.parts[1:]])
@@ -269,7 +394,7 @@ class Product(Combination):
         return tuple(factor for part in self.parts for factor in part.factors(rows))
 
 
-def product_slopes(factors: Sequence[tuple[Array, Array]]) -> Array:
+def product_slopes(factors: Sequence[tuple[Value, Value]]) -> Value:
     """The derivative of the row products of several (features, slopes) pairs."""
     values, slopes = factors[0]
     for features, their_slopes in factors[1:]:

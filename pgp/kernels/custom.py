@@ -38,6 +38,10 @@ class Custom(Kernel):
         sd = parameter(sd, "sd", NON_NEGATIVE)
         super().__init__(fn=Function(fn, "kernel function"), sd=sd, on=as_keys(on))
 
+    @property
+    def may_be_invalid(self) -> bool:
+        return True
+
     def covariance(self, pairs: Pairs) -> Value:
         if pairs.is_matrix:
             values = self._matrix(pairs.left, pairs.right)
@@ -69,7 +73,7 @@ class Custom(Kernel):
         return values
 
     def _evaluate(self, left: Rows, right: Rows) -> Value:
-        a, b = argument(left, self.on), argument(right, self.on)
+        a, b = (argument(rows, self.on) for rows in (left, right))
         arrange = self._convention(a)
         values = folded(self.fn.function(*arrange(a, b)))
         values = values.astype("float64") if is_tensor(values) else np.array(values, dtype=float)
@@ -88,7 +92,7 @@ class Custom(Kernel):
             lambda a, b: (a[:, None], b[:, None]),
         ]
         if sample.ndim == 1:
-            two, three = sample[np.zeros(2, dtype=int)], sample[np.zeros(3, dtype=int)]
+            two, three = (sample[np.zeros(size, dtype=int)] for size in (2, 3))
             for form in forms:
                 try:
                     if shape_of(self.fn.function(*form(two, three))) == (2, 3):

@@ -13,8 +13,11 @@ from pgp.core.arrays import Array, Value, is_tensor, join, namespace, row_produc
 from pgp.errors import InputError, NotMercerError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.columns import NUMBERS
+from pgp.inputs.labels import match_labels
 from pgp.inputs.rows import as_keys
-from pgp.kernels.base import FiniteKernel, as_column, at_pairs, product_slopes, uniform_scale
+from pgp.kernels.base import FiniteKernel, Jet, as_column, at_pairs, product_slopes, uniform_scale
+from pgp.kernels.sizes import MOST_MONOMIAL_FACTORS, limited, limited_degree
+from pgp.kernels.waves import wave_averages, wave_slopes, waves
 from pgp.parameters.values import (
     ANY_SIGN,
     NON_NEGATIVE,
@@ -43,8 +46,22 @@ class Constant(FiniteKernel):
     def __init__(self, sd: Any = 1.0, *, on: Any = None) -> None:
         super().__init__(sd=parameter(sd, "sd", NON_NEGATIVE), on=as_keys(on))
 
+    @property
+    def finite(self) -> bool:
+        return True
+
+    @property
+    def stationary(self) -> bool:
+        return True
+
     def covariance(self, pairs: Pairs) -> Value:
         return at_pairs(self.sd, pairs) ** 2 * np.ones(pairs.shape)
+
+    def jet(self, pairs: Pairs, wrt: Key) -> Jet:
+        return Jet(self.covariance(pairs))
+
+    def width(self, rows: Rows) -> int:
+        return 1
 
     def features(self, rows: Rows) -> Value:
         return np.ones((len(rows), 1))
@@ -76,18 +93,27 @@ class Monomials(FiniteKernel):
         """For each feature, the positions of the columns that are multiplied."""
         raise NotImplementedError
 
+    def width(self, rows: Rows) -> int:
+        return len(rows.keys(self.on))
+
     def features(self, rows: Rows) -> Value:
         columns = self._centred(rows)
         return stack([_product(columns, p, len(rows)) for p in self.products(len(columns))], axis=1)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
-        columns, keys = self._centred(rows), rows.keys(self.on)
-        products = self.products(len(columns))
-        slopes = np.zeros((len(rows), len(products)))
-        for k, product in enumerate(products):
-            for place in (place for place, j in enumerate(product) if keys[j] == wrt):
-                slopes[:, k] += _product(columns, product[:place] + product[place + 1 :], len(rows))
-        return slopes
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
+        columns = self._centred(rows)
+        keys = rows.keys(self.on)
+        moving = keys.index(wrt) if wrt in keys else -1
+
+        def slope(product: tuple[int, ...]) -> Value:
+            if moving not in product:
+                return np.zeros(len(rows))
+            at = product.index(moving)
+            return product.count(moving) * _product(
+                columns, product[:at] + product[at + 1 :], len(rows)
+            )
+
+        return stack([slope(product) for product in self.products(len(columns))], axis=1)
 
     def _centred(self, rows: Rows) -> list[Value]:
         keys, centers = rows.keys(self.on), per_column(self.center, "center", rows, self.on, ())
@@ -100,8 +126,18 @@ def _product(columns: Sequence[Value], chosen: tuple[int, ...], length: int) -> 
     return reduce(lambda total, j: total * columns[j], chosen, np.ones(length))
 
 
+def count_products(degree: int, dimensions: int) -> int:
+    """The number of monomials of total degree up to `degree`, if it is within the limits."""
+    what = f"A Polynomial of degree {degree} on {dimensions} column(s)"
+    remedy = "Use a lower degree or fewer columns, or a kernel such as ExpQuad."
+    size = limited(math.comb(degree + dimensions, degree), what, remedy)
+    limited(size * degree, what, remedy, "factors in its monomials", MOST_MONOMIAL_FACTORS)
+    return size
+
+
 def products_up_to(degree: int, dimensions: int) -> list[tuple[int, ...]]:
     """The monomials of total degree up to `degree`, lowest first."""
+    count_products(degree, dimensions)
     choose = itertools.combinations_with_replacement
     return [p for order in range(degree + 1) for p in choose(range(dimensions), order)]
 
@@ -145,12 +181,21 @@ class Polynomial(Monomials):
     degree: int
     offset: Value
     shown = ("degree", "sd", "offset")
+    positive = ("sd", "offset")
 
     def __init__(
         self, degree: int, sd: Any = 1.0, *, offset: Any = 1.0, center: Any = 0.0, on: Any = None
     ) -> None:
-        sd, offset = parameter(sd, "sd", NON_NEGATIVE), number(offset, "offset", NON_NEGATIVE)
-        super().__init__(sd, center, on, degree=count(degree, "degree"), offset=offset)
+        super().__init__(
+            parameter(sd, "sd", NON_NEGATIVE),
+            center,
+            on,
+            degree=limited_degree(count(degree, "degree"), "Polynomial"),
+            offset=number(offset, "offset", NON_NEGATIVE),
+        )
+
+    def width(self, rows: Rows) -> int:
+        return count_products(self.degree, len(rows.keys(self.on)))
 
     def products(self, dimensions: int) -> list[tuple[int, ...]]:
         return products_up_to(self.degree, dimensions)
@@ -159,24 +204,9 @@ class Polynomial(Monomials):
         products = self.products(len(rows.keys(self.on)))
         spare = np.array([self.degree - len(product) for product in products])
         repeats = [math.prod(math.factorial(p.count(j)) for j in set(p)) for p in products]
-        orderings = np.array([math.perm(self.degree, len(p)) for p in products]) / repeats
-        return as_column(self.sd, rows) * np.sqrt(orderings) * self.offset ** (spare / 2)
-
-
-def waves(column: Value, period: Value, orders: Array) -> Value:
-    """cos and then sin of 2π · order · x / period, with whole periods removed first."""
-    xp = namespace(column, period)
-    turns = (
-        column[:, None] / period if xp is not np else np.remainder(column[:, None], period) / period
-    )
-    angle = 2 * math.pi * turns * orders
-    return xp.concatenate([xp.cos(angle), xp.sin(angle)], axis=1)
-
-
-def wave_slopes(column: Array, period: Value, orders: Array) -> Array:
-    """The derivatives of `waves`."""
-    cos, sin = np.hsplit(waves(column, period, orders), 2)
-    return np.hstack([-sin * orders, cos * orders]) * (2 * np.pi / period)
+        sequences = [math.perm(self.degree, len(p)) for p in products]
+        roots = np.sqrt([a / b for a, b in zip(sequences, repeats, strict=True)])
+        return as_column(self.sd, rows) * roots * self.offset ** (spare / 2)
 
 
 class Cosine(FiniteKernel):
@@ -193,23 +223,37 @@ class Cosine(FiniteKernel):
     period: Value
     timed: tuple[int, ...]
     shown = ("period", "sd")
+    positive = shown
 
     def __init__(self, period: Any, sd: Any = 1.0, *, on: Any = None) -> None:
         period, timed = length(period, "period")
         sd = parameter(sd, "sd", NON_NEGATIVE)
         super().__init__(period=period, sd=sd, on=as_keys(on), timed=timed)
 
+    @property
+    def stationary(self) -> bool:
+        return True
+
+    def width(self, rows: Rows) -> int:
+        columns = len(rows.keys(self.on))
+        return limited(2**columns, f"Cosine on {columns} columns", "Select fewer with on=.")
+
+    def averaged_features(self, rows: Rows) -> Value | None:
+        axes = self._axes(rows).items()
+        return reduce(row_products, (wave_averages(*a, rows.widths.get(key)) for key, a in axes))
+
     def features(self, rows: Rows) -> Value:
         return reduce(row_products, (waves(*axis) for axis in self._axes(rows).values()))
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         axes = self._axes(rows).items()
-        return product_slopes([(waves(*a), wave_slopes(*a) * (key == wrt)) for key, a in axes])
+        return product_slopes([(waves(*a), wave_slopes(*a) * float(key == wrt)) for key, a in axes])
 
     def scale(self, rows: Rows) -> Value:
-        return uniform_scale(self.sd, rows, 2 ** len(rows.keys(self.on)))
+        return uniform_scale(self.sd, rows, self.width(rows))
 
     def _axes(self, rows: Rows) -> dict[Key, tuple[Value, Value, Array]]:
+        self.width(rows)
         periods = per_column(self.period, "period", rows, self.on, self.timed)
         return {
             key: (rows.numbers(key), as_column(period, rows), np.ones(1))
@@ -272,12 +316,18 @@ class Coregion(FiniteKernel):
             raise InputError(f"Coregion has {outputs} rows and {len(labels)} labels. Match them.")
         super().__init__(loadings=loadings, labels=labels, sd=1.0, on=as_keys(on))
 
+    def label_columns(self) -> tuple[Key, ...]:
+        return self.on or ()
+
+    def width(self, rows: Rows) -> int:
+        return shape_of(self.loadings)[1]
+
     def features(self, rows: Rows) -> Value:
         keys = rows.keys(self.on)
         if len(keys) > 1:
             raise InputError("Coregion reads one column of output labels. Select it with on=.")
         found = rows.labels(keys[0])
-        index = pd.Index(self.labels).get_indexer(found)
+        index = match_labels(found, self.labels, f"Column {keys[0]!r}", "Coregion")
         if (index < 0).any():
             raise InputError(
                 f"Column {keys[0]!r} has the output {found[index < 0].tolist()[0]!r}, and "
@@ -286,10 +336,10 @@ class Coregion(FiniteKernel):
         return self.loadings[index]
 
     def slopes(self, rows: Rows, wrt: Key) -> Array:
-        return np.zeros((len(rows), self.loadings.shape[1]))
+        return np.zeros((len(rows), self.width(rows)))
 
     def scale(self, rows: Rows) -> Value:
-        return uniform_scale(self.sd, rows, shape_of(self.loadings)[1])
+        return uniform_scale(self.sd, rows, self.width(rows))
 
 
 def _root(covariance: Value) -> Value:

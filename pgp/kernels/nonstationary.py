@@ -1,5 +1,6 @@
 """Kernels whose behaviour changes along the inputs."""
 
+import itertools
 import operator
 from functools import reduce
 from typing import Any
@@ -10,7 +11,8 @@ from pgp.core.arrays import Array, Value, is_tensor, namespace, shape_of
 from pgp.errors import DomainError, InputError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import Transformed, as_keys
-from pgp.kernels.base import Jet, Kernel, at_pairs
+from pgp.kernels.base import Jet, Kernel, Mixed, at_pairs, by_side
+from pgp.kernels.intervals import Lags, widths_of
 from pgp.parameters.functions import Function
 from pgp.parameters.values import NON_NEGATIVE, parameter, positions, require_kind
 
@@ -44,6 +46,22 @@ class Brownian(Kernel):
         self._check(pairs.right)
         ages = (namespace(a, b).minimum(a, b) - self.origin for a, b in pairs.columns(self.on))
         return at_pairs(self.sd, pairs) ** 2 * reduce(operator.mul, ages)
+
+    def averaged(self, pairs: Pairs, key: Key) -> Value | None:
+        if len(pairs.left.keys(self.on)) > 1 or pairs.left.slope_flags or pairs.right.slope_flags:
+            return None
+        self._check(pairs.left)
+        self._check(pairs.right)
+        flat = pairs.flat()
+        ages = (s.numbers(key) - self.origin + widths_of(s, key) / 2 for s in pairs.sides)
+        left, right = flat.spread(*ages)
+        # min(x, x′) is the one that is earlier on average, less its lead where it is the later.
+        lags = Lags.between(flat, key)
+        lead = lags.near_weight * (lags.near / 2 + lags.length / 6)
+        lead += lags.far_weight * (lags.near / 2 + lags.length / 3)
+        overtaking = (lags.sign > 0) == (left < right)[lags.pair]
+        means = np.minimum(left, right) - lags.totals(lead * overtaking)
+        return at_pairs(self.sd, pairs) ** 2 * means.reshape(pairs.shape)
 
     def factors(self, rows: Rows) -> tuple[Kernel, ...]:
         keys = enumerate(rows.keys(self.on))
@@ -85,24 +103,29 @@ class Gibbs(Kernel):
         super().__init__(ls=Function(ls, "lengthscale function"), sd=sd, on=as_keys(on))
 
     def covariance(self, pairs: Pairs) -> Value:
-        a, b, total, distance, half = self._pieces(pairs)
+        a, b, total, distance, half = self._terms(pairs)
         decay = namespace(total, distance).exp(-distance / total)
         return at_pairs(self.sd, pairs) ** 2 * (2 * a * b / total) ** half * decay
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
-        a, b, total, distance, half = self._pieces(pairs)
-        da, db = pairs.spread(*(self.ls.slopes(s, self.on, wrt)[:, 0] for s in pairs.sides))
-        used = wrt in pairs.left.keys(self.on)
-        lag = pairs.lags((wrt,))[0] * used
+        a, b, total, distance, half = self._terms(pairs)
+        first, second = by_side(wrt)
+        sides = zip(pairs.sides, (first, second), strict=True)
+        da, db = pairs.spread(*(self.ls.slopes(rows, self.on, key)[:, 0] for rows, key in sides))
+        keys = pairs.left.keys(self.on)
+        p, q = (pairs.lags((key,))[0] if key in keys else 0.0 for key in (first, second))
+        same = float(first == second and first in keys)
         # Derivatives of log k, where u and v are those of log(ℓ² + ℓ′²).
-        u, v, ratio = 2 * a * da / total, 2 * b * db / total, distance / total
-        left = half * (da / a - u) - 2 * lag / total + ratio * u
-        right = half * (db / b - v) + 2 * lag / total + ratio * v
-        both = (half - 2 * ratio) * u * v + 2 * (used + lag * (v - u)) / total
+        u = 2 * a * da / total
+        v = 2 * b * db / total
+        ratio = distance / total
+        left = half * (da / a - u) - 2 * p / total + ratio * u
+        right = half * (db / b - v) + 2 * q / total + ratio * v
+        both = (half - 2 * ratio) * u * v + 2 * (same + p * v - q * u) / total
         value = self.covariance(pairs)
         return Jet(value, value * left, value * right, value * (both + left * right))
 
-    def _pieces(self, pairs: Pairs) -> tuple[Value, Value, Value, Value, float]:
+    def _terms(self, pairs: Pairs) -> tuple[Value, Value, Value, Value, float]:
         scales = [self.ls.vector(side, self.on) for side in pairs.sides]
         if any(not is_tensor(scale) and (scale <= 0).any() for scale in scales):
             raise InputError(f"Gibbs's lengthscale function {self.ls!r} must be positive.")
@@ -115,22 +138,79 @@ class Wrapper(Kernel):
     """A kernel made from another and a function of the inputs."""
 
     kernel: Kernel
-    shown = ("kernel", "fn")
+    shown: tuple[str, ...] = ("kernel", "fn")
 
-    def __init__(self, kernel: Kernel, fn: Any, on: Any) -> None:
-        if not isinstance(kernel, Kernel):
-            raise InputError(f"{type(self).__name__} takes a pgp kernel first, not {kernel!r}.")
-        super().__init__(kernel=kernel, fn=fn, on=as_keys(on))
-
-    @property
-    def finite(self) -> bool:
-        return self.kernel.finite
+    def __init__(self, kernel: Kernel, on: Any, **fields: Any) -> None:
+        super().__init__(kernel=require_kernel(kernel, self), **fields, on=as_keys(on))
 
     def rescaled(self, factor: Value) -> Kernel:
         return self.replace(kernel=self.kernel.rescaled(factor))
 
 
-class Warped(Wrapper):
+def require_kernel(kernel: Any, outer: Kernel) -> Kernel:
+    """`kernel`, if it is one."""
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"{type(outer).__name__} takes a pgp kernel, not {kernel!r}.")
+    return kernel
+
+
+class Mapped(Wrapper):
+    """A kernel on other coordinates, which are functions of the inputs."""
+
+    @property
+    def finite(self) -> bool:
+        return self.kernel.finite
+
+    def coordinates(self, rows: Rows) -> list[Value]:
+        """The columns that the inner kernel sees."""
+        raise NotImplementedError
+
+    def velocities(self, rows: Rows, wrt: Key) -> list[Value]:
+        """The derivatives of `coordinates`."""
+        raise NotImplementedError
+
+    def covariance(self, pairs: Pairs) -> Value:
+        return self.kernel.covariance(pairs.over(*map(self._mapped, pairs.sides)))
+
+    def jet(self, pairs: Pairs, wrt: Key) -> Jet:
+        left, right = map(self.velocities, pairs.sides, by_side(wrt))
+        moving = [j for j in range(len(left)) if _moves(left[j]) or _moves(right[j])]
+        inner = pairs.over(*map(self._mapped, pairs.sides))
+        total = Jet(self.kernel.covariance(inner))
+        for j, k in itertools.product(moving, repeat=2):
+            jet = self.kernel.jet(inner, j if j == k else Mixed(j, k))
+            a, b = pairs.spread(left[j], right[k])
+            once = (a * jet.left, b * jet.right) if j == k else (0.0, 0.0)
+            total = total.plus(Jet(0.0, *once, a * b * jet.both))
+        return total
+
+    def breaks(self, rows: Rows, key: Key) -> list[Array]:
+        return []  # the inner kernel's are in other coordinates
+
+    def features(self, rows: Rows) -> Value:
+        return self.kernel.features(self._mapped(rows))
+
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
+        mapped = self._mapped(rows)
+        velocities = enumerate(self.velocities(rows, wrt))
+        chained = (self.kernel.slopes(mapped, j) * v[:, None] for j, v in velocities if _moves(v))
+        return sum(chained, np.zeros((len(rows), self.width(rows))))
+
+    def scale(self, rows: Rows) -> Value:
+        return self.kernel.scale(self._mapped(rows))
+
+    def width(self, rows: Rows) -> int:
+        return self.kernel.width(self._mapped(rows.chunk(slice(0, 2))))
+
+    def _mapped(self, rows: Rows) -> Rows:
+        return Transformed(rows, self.coordinates(rows))
+
+
+def _moves(velocity: Value) -> bool:
+    return is_tensor(velocity) or bool(velocity.any())
+
+
+class Warped(Mapped):
     """k(fn(x), fn(x′)): a kernel on transformed inputs.
 
     Parameters
@@ -146,44 +226,17 @@ class Warped(Wrapper):
     fn: Function
 
     def __init__(self, kernel: Kernel, fn: Any, *, on: Any = None) -> None:
-        super().__init__(kernel, Function(fn, "warping function"), on)
+        super().__init__(kernel, on, fn=Function(fn, "warping function"))
 
-    def covariance(self, pairs: Pairs) -> Value:
-        return self.kernel.covariance(pairs.over(*map(self._warp, pairs.sides)))
+    def coordinates(self, rows: Rows) -> list[Value]:
+        return _columns(self.fn.matrix(rows, self.on))
 
-    def jet(self, pairs: Pairs, wrt: Key) -> Jet:
-        column, slopes = self._moving(pairs.sides, wrt)
-        if column is None:
-            return Jet(self.covariance(pairs))
-        inner = self.kernel.jet(pairs.over(*map(self._warp, pairs.sides)), column)
-        a, b = pairs.spread(*slopes)
-        return Jet(inner.value, a * inner.left, b * inner.right, a * b * inner.both)
+    def velocities(self, rows: Rows, wrt: Key) -> list[Value]:
+        return _columns(self.fn.slopes(rows, self.on, wrt))
 
-    def features(self, rows: Rows) -> Value:
-        return self.kernel.features(self._warp(rows))
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
-        warped, inner = self._warp(rows), self.fn.slopes(rows, self.on, wrt)
-        chained = [self.kernel.slopes(warped, j) * inner[:, [j]] for j in range(inner.shape[1])]
-        return np.sum(chained, axis=0)
-
-    def scale(self, rows: Rows) -> Value:
-        return self.kernel.scale(self._warp(rows))
-
-    def _warp(self, rows: Rows) -> Rows:
-        values = self.fn.matrix(rows, self.on)
-        return Transformed(rows, [values[:, j] for j in range(shape_of(values)[1])])
-
-    def _moving(self, sides: tuple[Rows, Rows], wrt: Key) -> tuple[int | None, list[Array]]:
-        """The one warped column that changes with `wrt`, and how fast on each side."""
-        slopes = [self.fn.slopes(side, self.on, wrt) for side in sides]
-        moving = np.flatnonzero(np.vstack(slopes).any(axis=0))
-        if len(moving) > 1:
-            raise InputError(
-                f"{self!r} sends {wrt!r} to several columns, and pgp differentiates through one. "
-                "Ask for the derivative of the other components."
-            )
-        return (int(moving[0]), [s[:, moving[0]] for s in slopes]) if len(moving) else (None, [])
+def _columns(values: Value) -> list[Value]:
+    return [values[:, j] for j in range(shape_of(values)[1])]
 
 
 class Scaled(Wrapper):
@@ -203,7 +256,14 @@ class Scaled(Wrapper):
 
     def __init__(self, kernel: Kernel, fn: Any, *, on: Any = None) -> None:
         fn = fn if isinstance(fn, str | int) else Function(fn, "scaling function")
-        super().__init__(kernel, fn, getattr(kernel, "on", None) if on is None else on)
+        super().__init__(kernel, getattr(kernel, "on", None) if on is None else on, fn=fn)
+
+    @property
+    def finite(self) -> bool:
+        return self.kernel.finite
+
+    def width(self, rows: Rows) -> int:
+        return self.kernel.width(rows)
 
     def covariance(self, pairs: Pairs) -> Value:
         a, b = pairs.spread(*map(self._size, pairs.sides))
@@ -211,13 +271,13 @@ class Scaled(Wrapper):
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
         a, b = pairs.spread(*map(self._size, pairs.sides))
-        da, db = pairs.spread(*(self._slope(side, wrt) for side in pairs.sides))
+        da, db = pairs.spread(*map(self._slope, pairs.sides, by_side(wrt)))
         return Jet(a * b, da * b, a * db, da * db).times(self.kernel.jet(pairs, wrt))
 
     def features(self, rows: Rows) -> Value:
         return self._size(rows)[:, None] * self.kernel.features(rows)
 
-    def slopes(self, rows: Rows, wrt: Key) -> Array:
+    def slopes(self, rows: Rows, wrt: Key) -> Value:
         own = self._slope(rows, wrt)[:, None] * self.kernel.features(rows)
         return own + self._size(rows)[:, None] * self.kernel.slopes(rows, wrt)
 
@@ -229,7 +289,7 @@ class Scaled(Wrapper):
             return self.fn.vector(rows, self.on)
         return rows.columns((self.fn,))[0]
 
-    def _slope(self, rows: Rows, wrt: Key) -> Array:
+    def _slope(self, rows: Rows, wrt: Key) -> Value:
         if isinstance(self.fn, Function):
             return self.fn.slopes(rows, self.on, wrt)[:, 0]
         return np.full(len(rows), float(rows.keys((self.fn,)) == (wrt,)))

@@ -7,12 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from pgp.compiled.bessel import log_scaled_bessel
-from pgp.core.arrays import Value, namespace
+from pgp.backend.bessel import log_scaled_bessel
+from pgp.core.arrays import Value, is_tensor, namespace
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
-from pgp.kernels.base import Jet, Kernel, at_pairs
-from pgp.parameters.values import NON_NEGATIVE, POSITIVE, length, parameter, per_column, per_row
+from pgp.kernels.base import Jet, Kernel, as_column, at_pairs, by_side
+from pgp.kernels.waves import wave_averages, wave_slopes
+from pgp.parameters.values import (
+    NON_NEGATIVE,
+    POSITIVE,
+    flag,
+    length,
+    parameter,
+    per_column,
+    per_row,
+)
+
+_MOST_HARMONICS = 2000
+_SYMBOLIC_HARMONICS = 256
+"""Enough for a lengthscale of 0.03."""
 
 
 class Periodic(Kernel):
@@ -38,6 +51,7 @@ class Periodic(Kernel):
     zero_mean: bool
     timed: tuple[int, ...]
     shown = ("period", "ls", "sd")
+    positive = shown
 
     def __init__(
         self, period: Any, ls: Any, sd: Any = 1.0, *, zero_mean: bool = False, on: Any = None
@@ -47,10 +61,14 @@ class Periodic(Kernel):
             period=period,
             ls=parameter(ls, "ls", POSITIVE, max_ndim=1),
             sd=parameter(sd, "sd", NON_NEGATIVE),
-            zero_mean=bool(zero_mean),
+            zero_mean=flag(zero_mean, "zero_mean"),
             on=as_keys(on),
             timed=timed,
         )
+
+    @property
+    def stationary(self) -> bool:
+        return True
 
     def axes(self, rows: Rows) -> list[tuple[Key, Value, Value]]:
         """Each column with its period and lengthscale."""
@@ -65,23 +83,47 @@ class Periodic(Kernel):
         return at_pairs(self.sd, pairs) ** 2 * correlation
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
-        for key, period, ls in self.axes(pairs.left):
-            if key == wrt:
-                frequency, sharpness = (
-                    2 * np.pi / at_pairs(period, pairs),
-                    at_pairs(ls, pairs) ** -2,
-                )
-                angle = frequency * pairs.lags((key,))[0]
-                full = at_pairs(self.sd, pairs) ** 2 * self._correlation(pairs)
-                left = -full * sharpness * frequency * np.sin(angle)
-                both = (
-                    full
-                    * sharpness
-                    * frequency**2
-                    * (np.cos(angle) - sharpness * np.sin(angle) ** 2)
-                )
-                return Jet(self.covariance(pairs), left, -left, both)
-        return super().jet(pairs, wrt)
+        axes = {key: rest for key, *rest in self.axes(pairs.left)}
+        first, second = by_side(wrt)
+        if first not in axes or second not in axes:
+            return super().jet(pairs, wrt)
+
+        def log_derivatives(key: Key) -> tuple[Value, Value]:
+            period, ls = (at_pairs(value, pairs) for value in axes[key])
+            frequency = 2 * np.pi / period
+            angle = frequency * pairs.lags((key,))[0]
+            xp = namespace(angle)
+            return -frequency * xp.sin(angle) / ls**2, -((frequency / ls) ** 2) * xp.cos(angle)
+
+        left, bend = log_derivatives(first)
+        right = -left if first == second else -log_derivatives(second)[0]
+        full = at_pairs(self.sd, pairs) ** 2 * self._correlation(pairs)
+        both = left * right - bend if first == second else left * right
+        return Jet(self.covariance(pairs), full * left, full * right, full * both)
+
+    def log_harmonics(self, ls: Value, count: int) -> Value:
+        return log_scaled_bessel(ls**-2, count)
+
+    def averaged(self, pairs: Pairs, key: Key) -> Value | None:
+        (_, period, ls), *others = self.axes(pairs.left)
+        scales = per_row(ls, pairs.left)
+        count = _SYMBOLIC_HARMONICS if is_tensor(scales) else int(20 + 9 / np.abs(scales).min())
+        if others or count > _MOST_HARMONICS:
+            return None
+        orders = np.arange(float(count))
+        logs = self.log_harmonics(scales, count)
+        xp = namespace(logs)
+        weights = xp.exp(logs) * np.where(orders, 2.0, float(not self.zero_mean))
+        weights = weights * xp.where(logs[..., -1:] < -30, 1.0, np.nan)  # the series has converged
+
+        def harmonics(rows: Rows) -> Value:
+            axis = (rows.numbers(key), as_column(period, rows), orders)
+            if rows.wrt is None:
+                return wave_averages(*axis, rows.widths.get(key))
+            return wave_slopes(*axis)
+
+        left = harmonics(pairs.left) * xp.concatenate([weights, weights], axis=-1)
+        return at_pairs(self.sd, pairs) ** 2 * pairs.inner_products(left, harmonics(pairs.right))
 
     def factors(self, rows: Rows) -> tuple[Kernel, ...]:
         if self.zero_mean:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace
+from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace, take
 from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
-from pgp.kernels.base import Jet, Kernel, RadialForm, at_pairs
+from pgp.kernels.base import Jet, Kernel, RadialForm, at_pairs, by_side
+from pgp.kernels.declarations import declares
+from pgp.kernels.intervals import Lags
 from pgp.parameters.values import (
     NON_NEGATIVE,
     POSITIVE,
@@ -31,12 +33,16 @@ class RadialKernel(Kernel):
 
     ls: Value
     timed: tuple[int, ...]
-    order: int | None = None
     shown: tuple[str, ...] = ("ls", "sd")
+    positive: tuple[str, ...] = ("ls", "sd")
 
     def __init__(self, ls: Any, sd: Any = 1.0, *, on: Any = None) -> None:
         ls, timed = length(ls, "ls")
         super().__init__(ls=ls, sd=parameter(sd, "sd", NON_NEGATIVE), on=as_keys(on), timed=timed)
+
+    @property
+    def stationary(self) -> bool:
+        return True
 
     def lengthscales(self, rows: Rows) -> list[Value]:
         """The lengthscale of each column."""
@@ -46,30 +52,32 @@ class RadialKernel(Kernel):
         return at_pairs(self.sd, pairs) ** 2 * self.profile(self._distance(pairs))
 
     def jet(self, pairs: Pairs, wrt: Key) -> Jet:
-        keys = pairs.left.keys(self.on)
-        if wrt not in keys or isinstance(self, Matern12):
+        scales = dict(zip(pairs.left.keys(self.on), self.lengthscales(pairs.left), strict=True))
+        first, second = by_side(wrt)
+        if first not in scales or second not in scales:
             return super().jet(pairs, wrt)
-        ls = at_pairs(self.lengthscales(pairs.left)[keys.index(wrt)], pairs)
-        r, lag = self._distance(pairs), pairs.lags((wrt,))[0] / ls
-        variance, (decay, bend) = at_pairs(self.sd, pairs) ** 2, self.derivatives(r)
-        left = -variance * decay * lag / ls
+        a, b = (at_pairs(scales[key], pairs) for key in (first, second))
+        u, v = (pairs.lags((key,))[0] / ls for key, ls in ((first, a), (second, b)))
+        r = self._distance(pairs)
+        variance = at_pairs(self.sd, pairs) ** 2
+        decay, bend = self.derivatives(r)
         return Jet(
-            variance * self.profile(r), left, -left, variance * (decay - bend * lag**2) / ls**2
+            variance * self.profile(r),
+            -variance * decay * u / a,
+            variance * decay * v / b,
+            variance * (float(first == second) * decay - bend * u * v) / (a * b),
         )
-
-    def radial_form(self, rows: Rows) -> RadialForm | None:
-        lengthscales = self.lengthscales(rows)
-        by_group = any(isinstance(value, PerGroup) for value in (*lengthscales, self.sd))
-        if self.order is None or by_group or not rows.pointwise:
-            return None
-        return RadialForm(self.order, rows.columns(self.on), lengthscales, self.sd)
 
     def profile(self, r: Value) -> Value:
         """The correlation at distance `r`."""
         raise NotImplementedError
 
-    def derivatives(self, r: Array) -> tuple[Array, Array]:
+    def derivatives(self, r: Value) -> tuple[Value, Value]:
         """The profile with −(1/r) d/dr applied once and twice."""
+        raise self.no_derivative()
+
+    def tails(self, r: Value) -> tuple[Value, Value]:
+        """The profile integrated from `r` to infinity, once and twice."""
         raise NotImplementedError
 
     def log_spectrum(self, squared_frequency: Value, dimensions: int) -> Value:
@@ -79,6 +87,31 @@ class RadialKernel(Kernel):
     def precision_draws(self, random: np.random.RandomState, size: int) -> Array:
         """Draws of τ, where the profile is a mixture of exp(−τ r² / 2)."""
         raise NotImplementedError
+
+    def _form(self, order: int, rows: Rows) -> RadialForm | None:
+        lengthscales = self.lengthscales(rows)
+        by_group = any(isinstance(value, PerGroup) for value in (*lengthscales, self.sd))
+        if by_group or not rows.pointwise:
+            return None
+        return RadialForm(order, rows.columns(self.on), lengthscales, self.sd)
+
+    def averaged(self, pairs: Pairs, key: Key) -> Value | None:
+        scales = self.lengthscales(pairs.left)
+        if len(scales) > 1 or not declares(self, "tails"):
+            return None
+        flat = pairs.flat()
+        lags = Lags.between(flat, key)
+        ls = take(abs(at_pairs(scales[0], flat)), lags.pair)
+        if pairs.left.wrt is None and pairs.right.wrt is None:
+            means = lags.integrate(self.profile, self.tails, ls)
+        else:
+            means = lags.integrate(
+                lambda r: -r * self.derivatives(r)[0],
+                lambda r: (-self.profile(r), -self.tails(r)[0]),
+                ls,
+            )
+            means = means * (-lags.sign if pairs.left.wrt is None else lags.sign) / ls
+        return at_pairs(self.sd, pairs) ** 2 * lags.totals(means).reshape(pairs.shape)
 
     def _distance(self, pairs: Pairs) -> Value:
         scales = [at_pairs(ls, pairs) for ls in self.lengthscales(pairs.left)]
@@ -111,8 +144,17 @@ class ExpQuad(RadialKernel):
     def profile(self, r: Value) -> Value:
         return namespace(r).exp(-0.5 * r**2)
 
-    def derivatives(self, r: Array) -> tuple[Array, Array]:
-        return self.profile(r), self.profile(r)
+    def derivatives(self, r: Value) -> tuple[Value, Value]:
+        profile = ExpQuad.profile(self, r)
+        return profile, profile
+
+    def tails(self, r: Value) -> tuple[Value, Value]:
+        erfc = namespace(r).erfc if is_tensor(r) else special.erfc
+        once = math.sqrt(math.pi / 2) * erfc(r / math.sqrt(2))
+        return once, ExpQuad.profile(self, r) - r * once
+
+    def radial_form(self, rows: Rows) -> RadialForm | None:
+        return self._form(self.order, rows)
 
     def log_spectrum(self, squared_frequency: Value, dimensions: int) -> Value:
         return 0.5 * (dimensions * LOG_2PI - squared_frequency)
@@ -144,6 +186,27 @@ class Matern(RadialKernel):
         polynomial = 1.0 if self.order == 1 else 1 + s if self.order == 2 else 1 + s + s**2 / 3
         return polynomial * xp.exp(-s)
 
+    def derivatives(self, r: Value) -> tuple[Value, Value]:
+        if self.order == 1:
+            raise self.no_derivative()
+        xp = namespace(r)
+        s = self.root * xp.minimum(r, _FAR)
+        decay = xp.exp(-s)
+        if self.order == 2:  # where s is 0, the second is multiplied by 0
+            return 3 * decay, 9 * decay / xp.where(s > 0, s, 1.0)
+        return 5 / 3 * (1 + s) * decay, 25 / 3 * decay
+
+    def tails(self, r: Value) -> tuple[Value, Value]:
+        xp = namespace(r)
+        s = self.root * xp.minimum(r, _FAR)
+        once = 1.0 if self.order == 1 else 2 + s if self.order == 2 else (8 + s * (5 + s)) / 3
+        twice = 1.0 if self.order == 1 else 3 + s if self.order == 2 else 5 + s * (7 + s) / 3
+        decay = xp.exp(-s) / self.root
+        return once * decay, twice * decay / self.root
+
+    def radial_form(self, rows: Rows) -> RadialForm | None:
+        return self._form(self.order, rows)
+
     def log_spectrum(self, squared_frequency: Value, dimensions: int) -> Value:
         nu, half = self.order - 0.5, dimensions / 2
         constant = half * math.log(4 * math.pi) + nu * math.log(2 * nu)
@@ -172,19 +235,11 @@ class Matern32(Matern):
 
     order = 2
 
-    def derivatives(self, r: Array) -> tuple[Array, Array]:
-        decay = 3 * np.exp(-self.root * r)
-        return decay, self.root * decay / np.where(r > 0, r, np.inf)
-
 
 class Matern52(Matern):
     """sd² (1 + √5 r + 5r²/3) exp(−√5 r): two derivatives. The parameters are those of `ExpQuad`."""
 
     order = 3
-
-    def derivatives(self, r: Array) -> tuple[Array, Array]:
-        decay = 5 / 3 * np.exp(-self.root * r)
-        return (1 + self.root * r) * decay, 5 * decay
 
 
 class RatQuad(RadialKernel):
@@ -200,6 +255,7 @@ class RatQuad(RadialKernel):
 
     alpha: Value
     shown = ("ls", "alpha", "sd")
+    positive = shown
 
     def __init__(self, ls: Any, alpha: Any, sd: Any = 1.0, *, on: Any = None) -> None:
         super().__init__(ls, sd, on=on)
@@ -209,7 +265,7 @@ class RatQuad(RadialKernel):
         xp = namespace(r, self.alpha)
         return xp.exp(-self.alpha * xp.log1p(r**2 / (2 * self.alpha)))
 
-    def derivatives(self, r: Array) -> tuple[Array, Array]:
+    def derivatives(self, r: Value) -> tuple[Value, Value]:
         base = 1 + r**2 / (2 * self.alpha)
         return self.profile(r) / base, (1 + 1 / self.alpha) * self.profile(r) / base**2
 

@@ -11,6 +11,7 @@ from pgp.core.tree import Node
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Rows
 from pgp.inputs.rows import Replaced
+from pgp.parameters.probes import Probe
 
 type Resolver = Callable[["Function", tuple[Any, ...], Callable[[], Value]], Value]
 """Gives the numbers, in one posterior draw, for what a function returns on given rows."""
@@ -66,24 +67,58 @@ class Function(Node):
             )
         return values[:, 0]
 
-    def slopes(self, rows: Rows, on: On, wrt: Key) -> Array:
-        """The derivative of `matrix` by the column `wrt`."""
-        shifted = rows.remember(("shifted", wrt), lambda: _shifted(rows, wrt))
-        estimates = [
-            (self.matrix(above, on) - self.matrix(below, on)) / width[:, None]
-            for above, below, width in shifted
-        ]
-        size = np.abs(self.matrix(rows, on))
-        slopes, error = _extrapolate(estimates, [size / w[:, None] for _, _, w in shifted])
-        typical = np.abs(slopes).max(axis=0, initial=0) + size.max(axis=0, initial=0) / _reach(
-            rows, wrt
-        )
-        if not (error <= 1e-7 * typical).all():
+    def slopes(self, rows: Rows, on: On, wrt: Key) -> Value:
+        """The derivative of `matrix` by the column `wrt`, from extrapolated differences."""
+        table, widths = self._differences(rows, on, wrt, range(_STEPS))
+        size = abs(self.matrix(rows, on))
+        reach = _reach(rows, wrt)
+        if not is_tensor(size):
+            return self._steadiest(table, size / widths, size / reach, wrt)[0]
+        # A graph needs one step for all values: the smallest that is accurate under the prior.
+        tried = Probe()(pt.concatenate([size[None], table]))
+        rounding = tried[0] / widths[..., None]
+        best, typical = self._steadiest(tried[1:], rounding, tried[0] / reach, wrt)
+        errors = np.nan_to_num(np.abs(tried[1:-1] - best) / (typical + 1e-300), nan=np.inf)
+        worst = errors.reshape(len(errors), -1).max(axis=1, initial=0)
+        step = np.flatnonzero(worst <= max(10 * worst.min(), 1e-12))[-1]
+        table, _ = self._differences(rows, on, wrt, range(step, step + 5))
+        change = ((table[0] - table[1]) ** 2).sum()
+        steady = change <= 1e-14 * (table[0] ** 2 + (size / reach) ** 2).sum()
+        return table[0] * pt.where(steady, 1.0, np.nan)
+
+    def _differences(self, rows: Rows, on: On, wrt: Key, steps: range) -> tuple[Value, Array]:
+        """Central differences after Richardson's extrapolation, and the widths of the steps."""
+        shifted, widths = rows.remember(("shifted", wrt, steps), lambda: _shifted(rows, wrt, steps))
+        with np.errstate(all="ignore"):
+            values = self.matrix(shifted, on)
+            values = values.reshape((2, len(steps), len(rows), values.shape[1]))
+            table = (values[0] - values[1]) / widths
+            for order in (2, 4, 6):
+                table = table[1:] + (table[1:] - table[:-1]) / (_SHRINK**order - 1)
+        return table, widths
+
+    def _steadiest(
+        self, table: Array, rounding: Array, floor: Array, wrt: Key
+    ) -> tuple[Array, Array]:
+        """Each entry at its steadiest step, and the size of a typical slope."""
+        change = np.abs(np.diff(table, axis=0))
+        error = np.maximum(change[1:], change[:-1]) + 4 * EPSILON * rounding[4:-1]
+        error = np.nan_to_num(error, nan=np.inf)
+        # A large step can look steady by missing a narrow feature, so it must agree with the
+        # smaller ones to within their own errors.
+        best = table[-2]
+        least = error[-1]
+        for value, bound in zip(table[-3:0:-1], error[-2::-1], strict=True):
+            better = (bound < least) & ~(np.abs(value - best) > 10 * least)
+            best = np.where(better, value, best)
+            least = np.where(better, bound, least)
+        typical = np.abs(best).max(axis=0, initial=0) + floor.max(axis=0, initial=0)
+        if not (least <= 1e-7 * typical).all():
             raise InputError(
                 f"The {self.role} {self!r} is not smooth enough in {wrt!r} at these inputs for its "
                 "derivative to be found. Ask for the derivative of the other components."
             )
-        return slopes
+        return best, typical
 
     def _evaluate(self, rows: Rows, on: On) -> Value:
         result = self.function(argument(rows, on))
@@ -138,27 +173,15 @@ def _reach(rows: Rows, wrt: Key) -> float:
     return float(np.ptp(column) or np.abs(column).max() or 1.0) if len(rows) else 1.0
 
 
-def _shifted(rows: Rows, wrt: Key) -> list[tuple[Rows, Rows, Array]]:
-    column, shifted = rows.numbers(wrt), list[tuple[Rows, Rows, Array]]()
+def _shifted(rows: Rows, wrt: Key, steps: range) -> tuple[Rows, Array]:
+    """Copies of the rows moved up by each step and then down, and the distances between."""
+    column = rows.numbers(wrt)
+    if is_tensor(column):
+        raise InputError(
+            "pgp cannot differentiate a function of inputs that are themselves random. Make the "
+            "outer function fixed, or join the two in one."
+        )
     reach = max(_reach(rows, wrt), 1e-3 * np.abs(column).max(initial=0))
-    for k in range(_STEPS):
-        above, below = column + reach / _SHRINK**k, column - reach / _SHRINK**k
-        shifted.append((_Shifted(rows, {wrt: above}), _Shifted(rows, {wrt: below}), above - below))
-    return shifted
-
-
-def _extrapolate(estimates: list[Array], rounding: list[Array]) -> tuple[Array, Array]:
-    """Richardson-extrapolate central differences; each entry takes its steadiest step."""
-    table = np.array(estimates)
-    for order in (2, 4, 6):
-        table = table[1:] + (table[1:] - table[:-1]) / (_SHRINK**order - 1)
-    change = np.abs(np.diff(table, axis=0))
-    error = np.maximum(change[1:], change[:-1]) + 4 * EPSILON * np.array(rounding[4:-1])
-    # A large step can look steady by missing a narrow feature, so it must agree with the
-    # smaller ones to within their own errors.
-    error, values = np.nan_to_num(error, nan=np.inf), table[1:-1]
-    best, least = values[-1], error[-1]
-    for value, bound in zip(values[-2::-1], error[-2::-1], strict=True):
-        better = (bound < least) & ~(np.abs(value - best) > 10 * least)
-        best, least = np.where(better, value, best), np.where(better, bound, least)
-    return best, least
+    moved = column + np.multiply.outer([reach, -reach], _SHRINK ** -np.array(steps))[..., None]
+    copies = rows.plain().take(np.tile(np.arange(len(rows)), 2 * len(steps)))
+    return _Shifted(copies, {wrt: moved.ravel()}), (moved[0] - moved[1])[..., None]
