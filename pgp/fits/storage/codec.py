@@ -1,7 +1,7 @@
 """Any value of a record as JSON and arrays, and back. Decoding builds only what is listed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ class Decoder:
         self.draws: dict[Any, Array] = {}
         self._arrays = arrays
         self._tensors: dict[str, Any] = {}
-        self._builders = {
+        self._builders: dict[str, Callable[..., Any]] = {
             "array": lambda variable: arrays[variable],
             "draws": self._tensor,
             "function": supplied.function,

@@ -44,7 +44,9 @@ def to_record(fit: Fit) -> FitRecord:
         sigma=data.sigma,
         offset=data.offset,
         solver=site.problem.solver,
-        statistics=summary and StatisticsRecord(summary.triangle, summary.rows, summary.logdet),
+        statistics=StatisticsRecord(summary.triangle, summary.rows, summary.logdet)
+        if summary
+        else None,
     )
 
 
@@ -63,7 +65,7 @@ def from_record(record: FitRecord, trace: Trace) -> Fit:
         table=table, y=record.y, sigma=record.sigma, offset=record.offset, kept=None
     )
     saved = record.statistics
-    summary = saved and Statistics(saved.triangle, saved.rows, saved.logdet)
+    summary = Statistics(saved.triangle, saved.rows, saved.logdet) if saved else None
     problem = Problem(record.components, data, record.solver, summary)
     return Fit(ObservedSite(record.name, problem), trace)
 
