@@ -3,16 +3,21 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from helpers import UNCOMPILED, finite_differences, logp_and_gradient
 from numpy.testing import assert_allclose
-from scipy import integrate
+from scipy import integrate, special, stats
 from sklearn import gaussian_process as sk
+from sklearn.metrics.pairwise import haversine_distances
 
 import pgp
-from pgp import GP, kernels
+from pgp import GP, bases, kernels
+from pgp.inputs import Pairs, Table
+from pgp.inputs.functionals import Average, read_rows
+from pgp.kernels import functionals
 
 RNG = np.random.default_rng(0)
 A, B = RNG.uniform(0.1, 2, (6, 2)), RNG.uniform(0.1, 2, (4, 2))
@@ -249,3 +254,163 @@ def test_declarations_are_immutable():
     ):
         with pytest.raises((AttributeError, ValueError)):
             change()
+
+
+class Cauchy(kernels.ExpQuad):
+    def profile(self, r):
+        return 1 / (1 + r**2)
+
+
+class Heavier:
+    def profile(self, r):
+        return super().profile(r) ** 0.5
+
+
+class HeavierMatern(Heavier, kernels.Matern32):
+    pass
+
+
+def shifted(parent):
+    class Shifted(parent):
+        def covariance(self, pairs):
+            return super().covariance(pairs) + 0.5
+
+    return Shifted
+
+
+class Squared(bases.Fourier):
+    def features(self, rows):
+        return super().features(rows) ** 2
+
+
+SUBCLASSES = {
+    "profile": lambda: Cauchy(0.7),
+    "mixin": lambda: HeavierMatern(0.7),
+    "Matern52": lambda: shifted(kernels.Matern52)(0.7),
+    "Periodic": lambda: shifted(kernels.Periodic)(1.3, 1),
+    "Linear": lambda: shifted(kernels.Linear)(),
+    "Constant": lambda: shifted(kernels.Constant)() * kernels.Matern12(1),
+}
+
+
+@pytest.mark.parametrize("name", SUBCLASSES)
+def test_a_subclass_with_its_own_formula_loses_the_fast_paths(name):
+    kernel = SUBCLASSES[name]()
+    x = A[:, 0]
+    rows = Table.read(x)
+    assert kernel.radial_form(rows) is None
+    assert kernel.state_space(rows) is None
+    assert kernel.may_be_invalid
+    assert_allclose((4 * kernel)(x), 4 * kernel(x))
+    assert_allclose(np.prod([factor(A) for factor in kernel.factors(Table.read(A))], 0), kernel(A))
+    post = GP("f", kernel=kernel).condition(x, Y, 0.3)
+    assert_allclose(
+        post.logp, stats.multivariate_normal(cov=kernel(x) + 0.09 * np.eye(6)).logpdf(Y)
+    )
+    average = Pairs.matrix(read_rows(Average(0, 2), Table.read), rows.take(slice(1)))
+    expected = integrate.quad(lambda t: kernel([t], x[:1])[0, 0], 0, 2, points=x[:1])[0] / 2
+    assert_allclose(functionals.covariance(kernel, average), expected, rtol=1e-9)
+    with pytest.raises(pgp.InputError, match="no derivative"):
+        post.var(x, wrt=0)
+    for approximate in (
+        lambda: bases.Hilbert(kernel, (0, 2), 20),
+        lambda: bases.RandomFourier(kernel, 20),
+        lambda: bases.Harmonic(kernel, 20),
+        lambda: GP("f", kernel=kernel).in_weight_space((0, 2)),
+    ):
+        with pytest.raises(pgp.InputError, match="Nystrom"):
+            approximate()
+
+
+def test_a_subclass_keeps_what_it_leaves_alone_or_declares_again():
+    class Named(kernels.Matern32):
+        pass
+
+    class Smooth(Cauchy):
+        def derivatives(self, r):
+            return 2 / (1 + r**2) ** 2, 8 / (1 + r**2) ** 3
+
+    rows = Table.read(A[:, 0])
+    assert Named(1).radial_form(rows).order == 2
+    assert not Named(1).may_be_invalid
+    assert_allclose(Smooth(1).jet(Pairs.diagonal(rows), 0).both, 2)
+    features = Squared(3, 2)(A[:, 0])
+    assert_allclose(Squared(3, 2).covariance(Pairs.matrix(rows)), features @ features.T)
+    with pytest.raises(pgp.InputError, match="no derivative"):
+        Squared(3, 2).slopes(rows, 0)
+
+
+def test_declarations_reach_inner_kernels():
+    ls, alpha, width, at = (pt.dscalar() for _ in range(4))
+    inner = kernels.RatQuad(ls, alpha, on="t") * kernels.Coregion(B=np.eye(2), on="output")
+    kernel = kernels.ChangePoint(inner, kernels.Constant(), at, width)
+    symbolic = [value for value in kernel.positive_parameters() if not isinstance(value, float)]
+    assert set(symbolic) == {ls, alpha, width}
+    assert kernel.label_columns() == ("output",)
+    assert not kernel.may_be_invalid
+    assert (kernel + kernels.Custom(np.minimum)).may_be_invalid
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda k: kernels.Warped(k, np.sqrt, on="x"),
+        lambda k: kernels.Warped(kernels.Scaled(kernels.Warped(k, np.log1p), np.cos), abs, on="x"),
+        lambda k: kernels.OnSphere(k, ["x", "z"], radius=60),
+        lambda k: kernels.ChangePoint(kernels.Warped(k, np.sqrt, on="x"), kernels.Constant(), 1, 1),
+    ],
+)
+def test_hyperparameters_by_group_inside_other_kernels(wrap):
+    frame = pd.DataFrame({"x": A[:, 0], "z": A[:, 1], "site": list("ababab"), "y": Y})
+    scales = {"a": 0.4, "b": 2.0}
+    kernel = wrap(kernels.Matern52(pgp.PerGroup(scales)))
+    post = GP("f", kernel=kernel, by="site").condition(frame, "y", 0.3)
+    for site, rows in frame.groupby("site"):
+        own = GP("f", kernel=wrap(kernels.Matern52(scales[site]))).condition(rows, "y", 0.3)
+        assert_allclose(post.mean(rows), own.mean(rows))
+        assert_allclose(post.var(rows, wrt="x"), own.var(rows, wrt="x"))
+
+
+def test_on_sphere_sees_the_chord():
+    rng = np.random.default_rng(0)
+    places = rng.uniform([-180, -90], [180, 90], (30, 2))
+    arcs = haversine_distances(np.radians(places[:, ::-1]))
+    kernel = kernels.OnSphere(kernels.Matern12(3000, 2) + kernels.Constant())
+    assert_allclose(kernel(places), 4 * np.exp(-2 * 6371 * np.sin(arcs / 2) / 3000) + 1)
+    form = kernel.addends()[0].radial_form(Table.read(places))
+    assert_allclose(np.linalg.norm(form.columns, axis=0), 6371)
+    same = kernels.OnSphere(kernels.Matern12(1e-9))(
+        [[180, 12.3], [17, 90], [-3, -90], [350, 5]], [[-180, 12.3], [99, 90], [140, -90], [-10, 5]]
+    )
+    assert (same == np.eye(4)).all()
+    with pytest.raises(pgp.InputError, match=r"latitude.*swapped"):
+        kernel(places[:, ::-1])
+    with pytest.raises(pgp.InputError, match="two columns"):
+        kernel(places[:, 0])
+
+
+def test_change_point():
+    before = kernels.Matern32(5)
+    after = kernels.Linear(0.1, center="2020-01-01")
+    days = pd.date_range("2020-01-01", periods=9, freq="D")
+    rise = special.expit((np.arange(9) - 3) / 0.5)
+    expected = np.outer(1 - rise, 1 - rise) * before(days) + np.outer(rise, rise) * after(days)
+    kernel = kernels.ChangePoint(before, after, "2020-01-04", "12h")
+    assert_allclose(kernel(days), expected)
+    assert_allclose((4 * kernel)(days), 4 * expected)
+    basis = GP("f", kernel=kernel).in_weight_space(days, tol=1e-3).basis(days)
+    assert_allclose(basis @ basis.T, expected, atol=1e-3)
+    with pytest.raises(pgp.InputError, match="same kind"):
+        kernel([0.0, 1.0])
+    with pytest.raises(pgp.InputError, match="width"):
+        kernels.ChangePoint(before, after, 0, 0)
+
+
+def test_near_labels_flags_and_empty_rows():
+    with pytest.raises(pgp.InputError, match="'Wind'.*'wind'"):
+        kernels.Coregion(B=np.eye(2), labels=["wind", "rain"])(["Wind"])
+    with pytest.raises(pgp.InputError, match="True or False"):
+        kernels.Periodic(1, 1, zero_mean="False")
+    f = GP("f", kernel=kernels.ExpQuad(1))
+    padded = f.in_weight_space([0, 3, np.nan]).basis
+    assert_allclose(padded([1.0]), f.in_weight_space([0, 3]).basis([1.0]))
