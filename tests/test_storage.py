@@ -22,7 +22,6 @@ from saved_example import FUNCTIONS, NEW, TABLE
 import pgp
 from pgp import GP, bases, kernels
 from pgp.fits.storage.schema import SCHEMA
-from pgp.kernels.oscillator import Oscillator
 
 FIXTURES = Path(__file__).parent / "fixtures"
 both_kinds = pytest.mark.parametrize("kind", ["observed", "latent"])
@@ -73,7 +72,11 @@ def test_a_fit_gives_the_same_results_after_loading(name, tmp_path):
 @pytest.mark.parametrize(
     "declare",
     [
-        lambda ls: Oscillator("3D", ls, 0.5, on="date"),
+        lambda ls: kernels.Oscillator("3D", ls, 0.5, on="date"),
+        lambda ls: kernels.OnSphere(kernels.Matern32(ls), on=["z", "output"], radius=50.0),
+        lambda ls: kernels.ChangePoint(
+            kernels.Matern32(ls, on="z"), kernels.ExpQuad(2, on="z"), ls, 0.2
+        ),
     ],
 )
 def test_kernels_that_version_1_lacked(declare, tmp_path):

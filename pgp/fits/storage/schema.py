@@ -12,7 +12,6 @@ from pgp import bases, kernels
 from pgp.bases.base import Expanded, Induced
 from pgp.fits.storage import records
 from pgp.kernels.base import Product, Sum
-from pgp.kernels.oscillator import Oscillator
 from pgp.parameters.values import PerGroup
 from pgp.plan.observations import Column
 from pgp.terms import Component
@@ -47,7 +46,9 @@ SCHEMA: dict[str, Entry] = {
     "kernels.Periodic": _entry(
         kernels.Periodic, "period", "ls", "sd", "zero_mean", "on", durations="timed"
     ),
-    "kernels.Oscillator": _entry(Oscillator, "period", "quality", "sd", "on", durations="timed"),
+    "kernels.Oscillator": _entry(
+        kernels.Oscillator, "period", "quality", "sd", "on", durations="timed"
+    ),
     "kernels.Cosine": _entry(kernels.Cosine, "period", "sd", "on", durations="timed"),
     "kernels.Constant": _entry(kernels.Constant, "sd", "on"),
     "kernels.Linear": _entry(kernels.Linear, "sd", "center", "center_kind", "on"),
@@ -59,6 +60,17 @@ SCHEMA: dict[str, Entry] = {
     "kernels.Gibbs": _entry(kernels.Gibbs, "ls", "sd", "on"),
     "kernels.Warped": _entry(kernels.Warped, "kernel", "fn", "on"),
     "kernels.Scaled": _entry(kernels.Scaled, "kernel", "fn", "on"),
+    "kernels.OnSphere": _entry(kernels.OnSphere, "kernel", "radius", "on"),
+    "kernels.ChangePoint": _entry(
+        kernels.ChangePoint,
+        "before",
+        "after",
+        "at",
+        "at_kind",
+        "on",
+        width="transition",
+        durations="timed",
+    ),
     "kernels.Custom": _entry(kernels.Custom, "fn", "sd", "on"),
     "bases.Functions": _entry(bases.Functions, "functions", "sd", "on"),
     "bases.Polynomial": _entry(bases.Polynomial, "degree", "sd", "center", "center_kind", "on"),
