@@ -12,8 +12,7 @@ from numpy.testing import assert_allclose
 from pgp import InputError, PerGroup
 from pgp.covariance.state_space import StateSpace, kalman
 from pgp.inputs import Pairs, Table
-from pgp.kernels import Brownian, Matern12, Matern32, Matern52
-from pgp.kernels.oscillator import Oscillator
+from pgp.kernels import Brownian, Matern12, Matern32, Matern52, Oscillator
 from pgp.terms import Component, total_covariance
 
 N = 24
@@ -232,6 +231,18 @@ def test_rough_kernels_have_no_slopes_and_averages_are_declined():
     assert (factor.variance(NEW.derivative("t"), ["1"]) > 0).all()
     averages = TABLE.standing_for({}, {"t": np.ones(N)})
     assert not list(StateSpace.offers(terms_of([Matern32(1.0, on="t")], TABLE), averages, None))
+
+
+def test_averages_of_an_oscillator_are_predicted_as_the_mean_of_its_values():
+    structure = structure_of([Oscillator(1.5, 3.0, on="t")], DISTINCT, None)
+    factor = structure.factor(0.1)
+    fine = TABLE.like(pd.DataFrame({"t": 1 + (np.arange(2000) + 0.5) / 500, "g": "a"}))
+    start = TABLE.like(pd.DataFrame({"t": [1.0], "g": "a"}))
+    average = start.standing_for({}, {"t": np.array([4.0])})
+    expected = factor.mean(fine, ["0"], VALUES[1:]).mean(axis=0)
+    assert_allclose(factor.mean(average, ["0"], VALUES[1:])[0], expected, atol=1e-5)
+    expected = factor.cross_covariance(fine, ["0"], ["0"]).mean()
+    assert_allclose(factor.variance(average, ["0"]), expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("unit", [1.0, 1e7])

@@ -66,6 +66,7 @@ class Oscillator(Kernel):
     quality: Value
     timed: tuple[int, ...]
     shown = ("period", "quality", "sd")
+    positive = shown
 
     def __init__(self, period: Any, quality: Any, sd: Any = 1.0, *, on: Any = None) -> None:
         period, timed = length(period, "period")
@@ -76,6 +77,10 @@ class Oscillator(Kernel):
             on=as_keys(on),
             timed=timed,
         )
+
+    @property
+    def stationary(self) -> bool:
+        return True
 
     def covariance(self, pairs: Pairs) -> Value:
         _, damping, cosine, sine = self._motion(pairs)
@@ -92,6 +97,7 @@ class Oscillator(Kernel):
         return Jet(variance * (cosine + damping * sine), -right, right, both)
 
     def state_space(self, rows: Rows) -> Any:
+        """The order, column and rate are followed by the damping."""
         rate, damping = self._rate_and_damping(Pairs.diagonal(rows))
         return 2, rows.keys(self.on)[0], rate, damping
 

@@ -29,9 +29,9 @@ NUGGET = 1e-13
 """The share of its variance that each value gains in the root of a nearly singular chain."""
 NEEDS_NUGGET = 1e-10
 """Nearly singular: an innovation has less than this share of the variance."""
-SEGMENT = 4096
+SEGMENT = 2048
 """The most rows that are taped at once."""
-_CACHED = 2**16  # a tape with this many entries stays in the cache
+_CACHED = 2**17  # a tape with this many entries stays in the cache
 
 INPUTS = "f3 f1 f2 f1 i1 i1 i1 i2 i0 i0"
 OUTPUTS = "f2 f0 f2 f0 f1 f2 f2 f1"
