@@ -347,7 +347,8 @@ def test_the_cache_key_follows_helpers_and_constants():
 def test_another_process_finds_the_code_and_imports_no_jax():
     program = (
         "import sys; from pgp.backend import machine_code, interpreter, fuse;"
-        "print(machine_code.file_name(interpreter.interpret, 'i0 i0', 'i0', 0), 'jax' in sys.modules)"
+        "name = machine_code.file_name(interpreter.interpret, 'i0 i0', 'i0', 0);"
+        "print(name, 'jax' in sys.modules)"
     )
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

@@ -117,9 +117,11 @@ def _add_multiple(n: int, out: Pointer, weight: float, values: Pointer) -> None:
 
 @inlined
 def _loop(step: int, arguments: Pointer) -> None:
-    """``operation, n, rows, rank, *lengths`` and then, for the result and three operands,
-    ``place, stride along a row, *strides between rows``.
-    """  # noqa: D205
+    """Run an elementwise operation row by row, in blocks that stay in the cache.
+
+    The words are ``operation, n, rows, rank, *lengths`` and then, for the result and for three
+    operands, ``place, stride along a row, *strides between rows``. An absent operand is all zeros.
+    """
     words = integers_at(step)
     kind = words[1]
     operation = words[2]
