@@ -52,7 +52,7 @@ _STIRLING = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 
 
 @inlined
-def _power_of_two(exponent: int) -> float:
+def _power_of_two(exponent: np.int64) -> float:
     return np.int64((exponent + 1023) << 52).view(np.float64)
 
 
@@ -131,7 +131,7 @@ def _one_at_a_time(operation: int, x: float, y: float) -> float:
 
 @inner
 def apply(operation: int, n: int, out: Pointer, x: Pointer, y: Pointer, z: Pointer) -> None:
-    """Write `n` results. Operands that the operation does not take must still be readable."""
+    """Write `n` results. Of the operands, `x` and `y` must always be readable."""
     if operation == Operation.MULTIPLY:
         for i in range(n):
             out[i] = x[i] * y[i]

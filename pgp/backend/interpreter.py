@@ -174,6 +174,26 @@ def _loop(step: int, arguments: Pointer) -> None:
 
 
 @inlined
+def _scalar(words: Pointer, arguments: Pointer) -> None:
+    """A `_loop` over one entry. Hyperparameters make many, so they are spared its set-up."""
+    operation = words[2]
+    out = floats_at(_place(words, 6, arguments))
+    x = floats_at(_place(words, 9, arguments))
+    y = floats_at(_place(words, 12, arguments)) if words[12] or words[13] else x
+    if operation == Operation.COPY:
+        value = x[0]
+    elif operation == Operation.ADD:
+        value = x[0] + y[0]
+    elif operation == Operation.MULTIPLY or (operation == Operation.CHAIN and x[0] != 0):
+        value = x[0] * y[0]
+    else:
+        spare = floats_at(arguments[1])
+        apply(operation, 1, spare, x, y, floats_at(_place(words, 15, arguments)))
+        value = spare[0]
+    out[0] = value if words[1] == Kind.ASSIGN else out[0] + value
+
+
+@inlined
 def _row_start(step: int, k: int, arguments: Pointer, row: int, rank: int, lengths: Pointer) -> int:
     start = _place(integers_at(step), k, arguments)
     return (
@@ -216,7 +236,9 @@ def interpret(program: int, table: int, status: Array) -> None:
     while integers_at(step)[0]:
         words = integers_at(step)
         kind = words[1]
-        if kind <= Kind.MAXIMISE:
+        if kind <= Kind.ADD and words[3] == 1 and words[5] == 0:
+            _scalar(words, arguments)
+        elif kind <= Kind.MAXIMISE:
             _loop(step, arguments)
         elif kind == Kind.CHECK:  # a position in `arguments`, and the words that must follow it
             for k in range(3, words[0]):

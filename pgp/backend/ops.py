@@ -256,7 +256,7 @@ def _is_static(value: Any) -> bool:
     return value.dtype == "float64" and None not in value.type.shape
 
 
-def _as_tensor(value: Value, code: str) -> Any:
+def _as_tensor(value: Any, code: str) -> Any:
     dtype = DTYPES[code[0]]
     if isinstance(value, Constant):
         value = value if value.dtype == dtype else value.data

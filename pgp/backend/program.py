@@ -50,8 +50,8 @@ class Program:
         if taped:
             self._places |= {b: (self._positions[0], taped._places[b][1]) for b in taped.kept}
             checks[0] = (taped.size, 8)
-        self.kept = kept
-        self.size = self._allocate()
+        self.kept: Collection[Buffer] = kept
+        self.size: int = self._allocate()
         self.output_shapes = [(self.size,), *(view.shape for view in outputs)]
         instructions = [
             [Kind.CHECK, position, *expected]

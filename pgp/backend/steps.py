@@ -92,7 +92,7 @@ def constant(value: Any, dtype: str = "float64") -> View:
         return value
     value = np.asarray(value)
     distinct = value[(*(slice(None if stride else 1) for stride in value.strides), ...)]
-    data = np.require(distinct, dtype, "CA")
+    data = np.require(distinct, dtype, ["C", "A"])
     return View(Buffer(data.size, data), data.shape, _row_major(data.shape)).broadcast(value.shape)
 
 
