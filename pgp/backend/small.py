@@ -6,6 +6,8 @@ calls would slow each other down. Matrices are row-major, as pointers or contigu
 
 import math
 
+import numpy as np
+
 from pgp.backend import lapack
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import inlined, inner, inner_sum
@@ -15,7 +17,11 @@ from pgp.core.arrays import Array
 SMALL = 32
 IN_PLACE = 160
 """Above this size, `invert_factor` and `multiply_triangle` may write over their input."""
+PLAIN = np.False_
+TRANSPOSED = np.True_
+"""Flags that are no literals, for each of which Numba would compile the function again."""
 _FEW_PRODUCTS = 50_000
+_SHORT = 16  # a loop up to this long loses more by entering vector code than it gains
 _QUICK_FACTOR = 96
 
 
@@ -198,7 +204,7 @@ def invert_factor(factor: Pointer, n: int, out: Pointer) -> None:
 
 @inner
 def product(
-    left: Pointer, right: Pointer, out: Pointer, n: int, k: int, m: int, transpose: bool
+    left: Pointer, right: Pointer, out: Pointer, n: int, k: int, m: int, transpose: np.bool_
 ) -> None:
     """Write the n × m product AB or AᵀB, over an inner size k."""
     down = 1 if transpose else k
@@ -220,7 +226,7 @@ def product(
 @inner
 def multiply(left: Pointer, right: Pointer, out: Pointer, n: int, k: int, m: int) -> None:
     """Write the n × m product AB, over an inner size k."""
-    product(at(left, 0), at(right, 0), at(out, 0), n, k, m, False)
+    product(at(left, 0), at(right, 0), at(out, 0), n, k, m, PLAIN)
 
 
 @inner
@@ -229,15 +235,25 @@ def gram(values: Pointer, out: Pointer, n: int, m: int) -> None:
     if n * m * m > _FEW_PRODUCTS and m > 2 * SMALL:
         lapack.gram(values, out, n, m)
     else:
-        product(at(values, 0), at(values, 0), at(out, 0), m, n, m, True)
+        product(at(values, 0), at(values, 0), at(out, 0), m, n, m, TRANSPOSED)
 
 
 @inner
 def multiply_triangle(
-    factor: Pointer, values: Pointer, out: Pointer, n: int, m: int, transpose: bool
+    factor: Pointer, values: Pointer, out: Pointer, n: int, m: int, transpose: np.bool_
 ) -> None:
     """Write LB or LᵀB, for an n × m matrix B and a matrix L with zeros above its diagonal."""
-    if m == 1 and transpose:
+    if m == 1 and n <= _SHORT:
+        for i in range(n):
+            total = 0.0
+            if transpose:
+                for k in range(i, n):
+                    total += factor[k * n + i] * values[k]
+            else:
+                for k in range(i + 1):
+                    total += factor[i * n + k] * values[k]
+            out[i] = total
+    elif m == 1 and transpose:
         for i in range(n):
             entry = values[i]
             out[i] = 0.0

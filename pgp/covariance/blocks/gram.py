@@ -12,6 +12,7 @@ from pgp.backend import small
 from pgp.backend.ops import Primitive
 from pgp.backend.pointers import at
 from pgp.backend.routine import Routine, require_shape
+from pgp.backend.small import PLAIN, TRANSPOSED
 from pgp.core.arrays import Array
 from pgp.covariance.blocks.layout import LARGEST, ROWS, SIZE, SQUARE, Schedule, add_gradient
 from pgp.covariance.blocks.solves import TWINS, require_blocks
@@ -25,7 +26,7 @@ class Pools(NamedTuple):
     """A design, in the form that `GRAM` takes."""
 
     tiles: Array
-    """Each pool's rows of D on the columns that they use, times the root of its number of groups."""
+    """Each pool's rows of D on the columns in use, times the root of its number of groups."""
     pools: Array
     """Each pool's `FACTOR`, and the `START` and `WIDTH` of its list in `columns`."""
     columns: Array
@@ -98,7 +99,7 @@ def gram_blocks(
         start = pools[q, START]
         width = pools[q, WIDTH]
         inverse = at(inverses, block[SQUARE])
-        small.multiply_triangle(inverse, tile, at(white, stacked * width), n, width, False)
+        small.multiply_triangle(inverse, tile, at(white, stacked * width), n, width, PLAIN)
         tile = at(tile, n * width)
         stacked += n
         if q + 1 < len(pools) and pools[q + 1, START] == start and stacked < _STACKED_ROWS:
@@ -144,10 +145,10 @@ def gram_blocks_gradient(
                     mean = -0.5 * (at(weights, i * width)[j] + at(weights, j * width)[i])
                     at(weights, i * width)[j] = at(weights, j * width)[i] = mean
         inverse = at(inverses, block[SQUARE])
-        small.multiply_triangle(inverse, tile, left, n, width, False)
-        small.product(left, inverse, solved, width, n, n, True)
-        small.product(solved, at(weights, 0), left, n, width, width, True)
-        small.product(left, solved, at(square, 0), n, width, n, False)
+        small.multiply_triangle(inverse, tile, left, n, width, PLAIN)
+        small.product(left, inverse, solved, width, n, n, TRANSPOSED)
+        small.product(solved, at(weights, 0), left, n, width, width, TRANSPOSED)
+        small.product(left, solved, at(square, 0), n, width, n, PLAIN)
         add_gradient(at(square, 0), block, d_packed, d_noise)
         tile = at(tile, n * width)
 

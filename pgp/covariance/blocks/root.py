@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from pgp.backend import small
 from pgp.backend.ops import Primitive, hold
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner, require_shape
+from pgp.backend.small import PLAIN, TRANSPOSED
 from pgp.core.arrays import Array, Value, is_tensor
 from pgp.covariance.blocks.layout import (
     COUNT,
@@ -96,7 +99,7 @@ def root_times_blocks(
     table: Array, extent: Array, values: Array, work: Array,
 ) -> None:  # fmt: skip
     """LZ. Unless `packed` `varies`, the pullback leaves out its gradient."""
-    multiply_blocks(factors, white, table, False, values, work)
+    multiply_blocks(factors, white, table, np.False_, values, work)
 
 
 @inner
@@ -117,7 +120,7 @@ def _half_triangle_times(
     for i in range(n):
         work[i * n + i] *= 0.5
         small.clear(at(work, i * n + i + 1), n - i - 1)
-    small.multiply_triangle(work, inverse, out, n, n, False)
+    small.multiply_triangle(work, inverse, out, n, n, PLAIN)
 
 
 def root_times_blocks_gradient(
@@ -135,7 +138,7 @@ def root_times_blocks_gradient(
         n = block[SIZE]
         width = block[COUNT] * m
         gather(at(seed, 0), block, m, right)
-        small.multiply_triangle(at(factors, block[SQUARE]), right, left, n, width, True)
+        small.multiply_triangle(at(factors, block[SQUARE]), right, left, n, width, TRANSPOSED)
         scatter(left, block, m, at(d_white, 0))
         if not varies or math.isnan(shares[p]):
             continue
@@ -143,7 +146,7 @@ def root_times_blocks_gradient(
         gather(at(white, 0), block, m, right)
         _half_triangle_times(left, right, inverse, n, width, at(spare, 0), at(square, 0))
         adjoint = at(square, 0) if n > small.IN_PLACE else at(spare, 0)
-        small.multiply_triangle(inverse, at(square, 0), adjoint, n, n, True)
+        small.multiply_triangle(inverse, at(square, 0), adjoint, n, n, TRANSPOSED)
         target = at(d_packed, block[ENTRY])
         for i in range(n):
             for j in range(i):

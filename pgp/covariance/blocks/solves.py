@@ -7,10 +7,13 @@ A block that fails has U = 0.
 import math
 from typing import Any
 
+import numpy as np
+
 from pgp.backend import small
 from pgp.backend.ops import Primitive
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner, require_shape
+from pgp.backend.small import PLAIN, TRANSPOSED
 from pgp.core.arrays import Array
 from pgp.covariance.blocks.layout import (
     COUNT,
@@ -64,9 +67,9 @@ def factorise_blocks(
 
 @inner
 def multiply_blocks(
-    triangles: Array, values: Array, table: Array, and_transpose: bool, out: Array, work: Array
+    triangles: Array, values: Array, table: Array, twice: np.bool_, out: Array, work: Array
 ) -> None:
-    """Write TB or TᵀTB, for a block-diagonal triangle T. `work` holds two factors' rows."""
+    """Write TB, or TᵀTB if `twice`, for block triangles T. `work` holds two factors' rows."""
     m = values.shape[1]
     first = at(work, 0)
     second = at(work, len(work) // 2)
@@ -74,17 +77,19 @@ def multiply_blocks(
         block = table[p]
         triangle = at(triangles, block[SQUARE])
         gather(at(values, 0), block, m, first)
-        small.multiply_triangle(triangle, first, second, block[SIZE], block[COUNT] * m, False)
-        if and_transpose:
-            small.multiply_triangle(triangle, second, first, block[SIZE], block[COUNT] * m, True)
-        scatter(first if and_transpose else second, block, m, at(out, 0))
+        small.multiply_triangle(triangle, first, second, block[SIZE], block[COUNT] * m, PLAIN)
+        if twice:
+            small.multiply_triangle(
+                triangle, second, first, block[SIZE], block[COUNT] * m, TRANSPOSED
+            )
+        scatter(first if twice else second, block, m, at(out, 0))
 
 
 def whiten_blocks(
     values: Array, inverses: Array, table: Array, extent: Array, white: Array, work: Array
 ) -> None:
     """L⁻¹B."""
-    multiply_blocks(inverses, values, table, False, white, work)
+    multiply_blocks(inverses, values, table, np.False_, white, work)
 
 
 def solve_blocks(
@@ -92,7 +97,7 @@ def solve_blocks(
     solved: Array, work: Array,
 ) -> None:  # fmt: skip
     """S⁻¹B."""
-    multiply_blocks(inverses, values, table, True, solved, work)
+    multiply_blocks(inverses, values, table, np.True_, solved, work)
 
 
 def solve_blocks_gradient(
@@ -101,7 +106,7 @@ def solve_blocks_gradient(
     d_packed: Array, d_noise: Array, d_values: Array, work: Array, square: Array,
 ) -> None:  # fmt: skip
     """∂/∂B is S⁻¹ times the seed, and ∂/∂S the symmetric part of −∂/∂B (S⁻¹B)ᵀ."""
-    multiply_blocks(inverses, seed, table, True, d_values, work)
+    multiply_blocks(inverses, seed, table, np.True_, d_values, work)
     small.fill(d_packed, 0.0)
     small.fill(d_noise, 0.0)
     m = values.shape[1]
@@ -128,7 +133,7 @@ def deviance_blocks(
         block = table[p]
         inverse = at(inverses, block[SQUARE])
         gather(at(residual, 0), block, 1, at(work, 0))
-        small.multiply_triangle(inverse, at(work, 0), own, block[SIZE], block[COUNT], False)
+        small.multiply_triangle(inverse, at(work, 0), own, block[SIZE], block[COUNT], PLAIN)
         own = at(own, block[SIZE] * block[COUNT])
     logdet[0] = known
     quadratic[0] = small.dot(at(white, 0), at(white, 0), len(white))
@@ -151,7 +156,7 @@ def deviance_blocks_gradient(
         n = block[SIZE]
         count = block[COUNT]
         inverse = at(inverses, block[SQUARE])
-        small.multiply_triangle(inverse, own, alpha, n, count, True)
+        small.multiply_triangle(inverse, own, alpha, n, count, TRANSPOSED)
         if by_logdet:
             small.square_triangle(inverse, adjoint, n)
         small.add_outer(-by_quadratic, alpha, alpha, count * by_logdet, adjoint, n, count)

@@ -110,7 +110,7 @@ class DenseFactor(Factor):
         return float(np.linalg.norm(np.delete(self._allowed(residual), self.kept)))
 
     def unreachable(self, residual: Array) -> tuple[int, float] | None:
-        """The cell that S most clearly cannot fit, and its misfit. None if rounding explains all."""
+        """The cell that S most clearly cannot fit, and its misfit, unless it is rounding."""
         if not self.nullity:
             return None
         misfit = np.abs(residual - self.root.factor @ self.whiten(residual[:, None])[:, 0])

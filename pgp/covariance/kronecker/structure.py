@@ -20,7 +20,7 @@ from pgp.terms import Term
 class Kronecker(Structure):
     """K₁ ⊗ K₂ ⊗ …, with equal noise in every cell. The gradient by that goes to the first cell.
 
-    Its root is the product of the axes' roots, so `nuggets` has one share of variance for each axis.
+    Its root is the product of the axes' roots, so `nuggets` has a share of variance for each axis.
     """
 
     name = "kronecker"
