@@ -18,6 +18,7 @@ from pgp.covariance.vecchia.neighbours import (
     search_tree,
 )
 from pgp.covariance.vecchia.regression import Regressions
+from pgp.covariance.vecchia.triangle import sweep_order
 from pgp.inputs import Rows
 from pgp.terms import Term
 
@@ -70,3 +71,8 @@ class Layout:
             return Regressions(np.column_stack([neighbours, np.arange(length)]), self.rows)
 
         return self.rows.remember(("regressions", self, count), search)
+
+    def sweep_order(self, count: int) -> Array:
+        """The order in which triangular solves visit the rows."""
+        key = ("sweep order", self, count)
+        return self.rows.remember(key, lambda: sweep_order(self.regressions(count).sets))

@@ -22,7 +22,7 @@ from pgp.covariance.vecchia.neighbours import (
     ranks,
 )
 from pgp.covariance.vecchia.regression import Regressions
-from pgp.covariance.vecchia.triangle import Triangle, sparse_rows
+from pgp.covariance.vecchia.triangle import Triangle, sparse_rows, sweep_order
 from pgp.errors import NotMercerError
 from pgp.inputs import Pairs, Rows
 from pgp.terms import Term, total_covariance
@@ -76,7 +76,7 @@ class _Targets:
         data = self._layout.rows
         sets = np.hstack([np.tile(self.marginal.sets[:, :-1], (copies, 1)), among_new + len(data)])
         regressions = Regressions(sets, data, self.rows, copies)
-        return regressions, among_new, (order[:, None] + offsets).ravel()
+        return regressions, among_new, sweep_order(among_new)
 
     def _require_memory(self, weights: int, length: int) -> None:
         what = f"Prediction at {length:,} points from {self.count} neighbours"
@@ -113,7 +113,7 @@ class Predictor:
         return self._krige(new, names)[1][self._targets(new).position]
 
     def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
-        """The covariance that joint draws have. That of a sum with itself agrees with `variance`."""
+        """The covariance of joint draws, scaled to agree with `variance` where it applies."""
         left = self._present(names)
         right = self._present(others)
         if not len(new) or not left or not right:

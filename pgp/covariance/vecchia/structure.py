@@ -99,4 +99,5 @@ class VecchiaStructure(Structure):
         regressions = self.layout.regressions(self.neighbours)
         weights, variances = regressions(self.terms, spread(noise, len(self.rows)))
         variances = namespace(variances).where(variances > 0, variances, np.nan)
-        return Triangle(weights, variances, regressions.sets, self.layout.order)
+        order = self.layout.sweep_order(self.neighbours)
+        return Triangle(weights, variances, regressions.sets, order)

@@ -75,6 +75,36 @@ def apply_triangle_gradient(
             d_weights[i, place] = sign * total
 
 
+def depth_first(sets: Array, order: Array, visited: Array, path: Array) -> None:
+    """An order with each variable after its neighbours, and otherwise as near as may be to storage.
+
+    `visited` counts the places of each set that have been followed, and is −1 before the first.
+    """
+    length, width = sets.shape
+    for i in range(length):
+        visited[i] = -1
+    done = 0
+    for start in range(length):
+        if visited[start] >= 0:
+            continue
+        visited[start] = 0
+        path[0] = start
+        depth = 0
+        while depth >= 0:
+            i = path[depth]
+            if visited[i] == width:
+                order[done] = i
+                done += 1
+                depth -= 1
+                continue
+            neighbour = sets[i, visited[i]]
+            visited[i] += 1
+            if visited[neighbour] < 0:
+                visited[neighbour] = 0
+                depth += 1
+                path[depth] = neighbour
+
+
 def _shapes(weights: Array, values: Array, sets: Array, *_: Any) -> list[Any]:
     require_shape(weights, (len(sets), sets.shape[1] - 1))
     require_shape(values, (len(sets), None))
@@ -85,6 +115,7 @@ def _gradient_shapes(weights: Array, values: Array, *_: Any) -> list[Any]:
     return [weights.shape, values.shape]
 
 
+DEPTH_FIRST = Routine(depth_first, "i2", "i1 i1 i1", lambda sets: [(len(sets),)] * 3)
 FORWARD = Routine(apply_triangle, "f2 f2 i2 i1 i0 i0", "f2", _shapes)
 BACKWARD = Routine(apply_triangle_gradient, "f2 f2 i2 i1 i0 i0 f2 f2", "f2 f2", _gradient_shapes)
 APPLY = Primitive(
@@ -130,6 +161,11 @@ class Triangle:
 
     def _apply(self, values: Value, transposed: bool = False, inverse: bool = False) -> Value:
         return APPLY(self.weights, values, self.sets, self.order, int(transposed), int(inverse))[0]
+
+
+def sweep_order(sets: Array) -> Array:
+    """An order in which A is triangular, and which a sweep follows with few cache misses."""
+    return DEPTH_FIRST(sets)[0]
 
 
 def sparse_rows(entries: Array, columns: Array, width: int) -> sparse.csr_array:
