@@ -179,6 +179,10 @@ def test_tiny_huge_and_distant_intervals(name):
             ]
         ).reshape(found.shape)
     sds = np.sqrt(np.diag(expected))
+    # The first interval is as good as a point, which prediction treats by another formula.
+    wide = [1, 2, 3, 4, 6, 7]
+    at_zero = matrix(kernel, rows_of(Average(lower[wide], upper[wide])), Table.read([5e-13]))
+    assert_allclose(at_zero[:, 0], expected[wide, 0], atol=1e-15, rtol=1e-12)
     assert_allclose(found / np.outer(sds, sds), expected / np.outer(sds, sds), atol=1e-13, rtol=0)
 
 
@@ -223,7 +227,7 @@ def test_boxes():
     ):
         expected = weights @ plain(kernel, lower[0] + grid, lower[1] + grid) @ weights
         assert_allclose(matrix(kernel, rows)[0, 1], expected, rtol=1e-12)
-    with pytest.raises(pgp.InputError, match="cannot average.*product"):
+    with pytest.raises(pgp.InputError, match=r"cannot average.*product"):
         matrix(kernels.Matern52(1), rows)
 
 

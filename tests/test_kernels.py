@@ -347,6 +347,8 @@ def test_declarations_reach_inner_kernels():
     symbolic = [value for value in kernel.positive_parameters() if not isinstance(value, float)]
     assert set(symbolic) == {ls, alpha, width}
     assert kernel.label_columns() == ("output",)
+    assert (kernels.Periodic(1, 1) * (kernels.ExpQuad(1) + kernels.Cosine(1))).stationary
+    assert not inner.stationary
     assert not kernel.may_be_invalid
     assert (kernel + kernels.Custom(np.minimum)).may_be_invalid
 

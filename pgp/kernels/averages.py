@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pgp.core.arrays import EPSILON, Array, Value, add_at
+from pgp.core.arrays import EPSILON, Array, Value, add_at, distinct_rows
 from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows
-from pgp.inputs.rows import Replaced
+from pgp.inputs.rows import Recording, Replaced
 from pgp.kernels.base import Kernel
 from pgp.kernels.intervals import Lags, cut, widths_of
 from pgp.kernels.quadrature import Cells, Quadrature, Regions
@@ -41,7 +41,7 @@ def over_pairs(function: Callable[[Pairs], Value], kernel: Kernel, pairs: Pairs,
     The first variable of integration is the lag, so that the kink at 0 lies along an edge. The
     second is the position, which matters only between two intervals of a nonstationary kernel.
     """
-    flat = pairs.flat()
+    flat, copies = _distinct(kernel, pairs.flat(), key)
     breaks = np.concatenate([[], *kernel.breaks(pairs.left, key)])
     pair, share, (i, j), (a, b), (u, v) = _split(flat, key, breaks)
     lags = Lags.of(a - b, u, v)
@@ -76,7 +76,18 @@ def over_pairs(function: Callable[[Pairs], Value], kernel: Kernel, pairs: Pairs,
         grading = lags.length.max() / 2.0 ** np.arange(1, 15)
         cells = Cells.slabs(*cut(lags.near, lags.length, grading), dimensions)
     shares = quadrature.over(cells)[:, 0] * share[lags.pair]
-    return add_at(pair[lags.pair], shares, len(flat.i)).reshape(pairs.shape)
+    return add_at(pair[lags.pair], shares, len(flat.i))[copies].reshape(pairs.shape)
+
+
+def _distinct(kernel: Kernel, flat: Pairs, key: Key) -> tuple[Pairs, Array | slice]:
+    """The pairs whose averages can differ, and each pair's among them. Calendars repeat lags."""
+    recording = Recording(flat.left.chunk(slice(0, 2)))
+    kernel.covariance(Pairs.diagonal(recording))
+    if not kernel.stationary or recording.labelled or len(recording.numeric) > 1:
+        return flat, slice(None)
+    widths = flat.spread(*(widths_of(side, key) for side in flat.sides))
+    firsts, copies = distinct_rows([*widths, *flat.lags((key,))], len(flat.i))
+    return Pairs(flat.left, flat.right, flat.i[firsts], flat.j[firsts]), copies
 
 
 def _split(

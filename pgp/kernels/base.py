@@ -316,10 +316,6 @@ class Combination(Kernel):
     def finite(self) -> bool:
         return all(part.finite for part in self.parts)
 
-    @property
-    def stationary(self) -> bool:
-        return all(part.stationary for part in self.parts)
-
     def covariance(self, pairs: Pairs) -> Value:
         return reduce(self.combine, (part.covariance(pairs) for part in self.parts))
 
@@ -328,6 +324,10 @@ class Sum(Combination):
     """k₁ + k₂. Its features are the parts' features side by side."""
 
     combine = operator.add
+
+    @property
+    def stationary(self) -> bool:
+        return all(part.stationary for part in self.parts)
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))
@@ -361,6 +361,10 @@ class Product(Combination):
     """k₁ k₂. Its features are all products of one feature from each part."""
 
     combine = operator.mul
+
+    @property
+    def stationary(self) -> bool:
+        return all(part.stationary for part in self.parts)
 
     def __repr__(self) -> str:
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)

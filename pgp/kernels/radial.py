@@ -14,7 +14,7 @@ from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
 from pgp.kernels.base import Jet, Kernel, RadialForm, at_pairs, by_side
 from pgp.kernels.declarations import declares
-from pgp.kernels.intervals import Lags
+from pgp.kernels.intervals import Lags, widths_of
 from pgp.parameters.values import (
     NON_NEGATIVE,
     POSITIVE,
@@ -99,6 +99,8 @@ class RadialKernel(Kernel):
         scales = self.lengthscales(pairs.left)
         if len(scales) > 1 or not declares(self, "tails"):
             return None
+        if (direct := self._point_with_average(pairs, key, scales[0])) is not None:
+            return at_pairs(self.sd, pairs) ** 2 * direct
         flat = pairs.flat()
         lags = Lags.between(flat, key)
         ls = take(abs(at_pairs(scales[0], flat)), lags.pair)
@@ -112,6 +114,22 @@ class RadialKernel(Kernel):
             )
             means = means * (-lags.sign if pairs.left.wrt is None else lags.sign) / ls
         return at_pairs(self.sd, pairs) ** 2 * lags.totals(means).reshape(pairs.shape)
+
+    def _point_with_average(self, pairs: Pairs, key: Key, ls: Value) -> Array | None:
+        """Prediction's usual case as one difference, if no interval is so short that it cancels."""
+        ls = abs(at_pairs(ls, pairs))
+        if is_tensor(ls) or not (pairs.left.pointwise or pairs.right.pointwise):
+            return None
+        left, right = (w / ls for w in pairs.spread(*(widths_of(s, key) for s in pairs.sides)))
+        if (left + right).min() < 0.02:
+            return None
+        gap = pairs.lags((key,))[0] / ls
+        low = gap - right
+        high = gap + left
+        a, b, whole = (self.tails(np.abs(end))[0] for end in (low, high, 0.0))
+        return np.where(
+            (low < 0) & (high > 0), 2 * whole - a - b, (a - b) * np.sign(low + high)
+        ) / (left + right)
 
     def _distance(self, pairs: Pairs) -> Value:
         scales = [at_pairs(ls, pairs) for ls in self.lengthscales(pairs.left)]
