@@ -2,9 +2,10 @@
 
 from importlib.metadata import version
 
-from pgp import bases, datasets, kernels, plots, priors
+from pgp import bases, datasets, kernels, likelihoods, plots, priors
 from pgp.conditional import Conditional
 from pgp.core.limits import set_memory_limit
+from pgp.covariance.vecchia import Vecchia
 from pgp.errors import (
     ApproximationWarning,
     DomainError,
@@ -13,6 +14,7 @@ from pgp.errors import (
     NotMercerError,
     TooLargeError,
 )
+from pgp.inputs.functionals import Average, Slope
 from pgp.parameters.values import PerGroup
 from pgp.process import GP
 from pgp.results import Posterior, load, posterior
@@ -24,6 +26,7 @@ __version__ = version("pgp")
 __all__ = [
     "GP",
     "ApproximationWarning",
+    "Average",
     "Conditional",
     "DomainError",
     "InconsistentDataError",
@@ -31,11 +34,14 @@ __all__ = [
     "NotMercerError",
     "PerGroup",
     "Posterior",
+    "Slope",
     "TooLargeError",
+    "Vecchia",
     "bases",
     "calibrate",
     "datasets",
     "kernels",
+    "likelihoods",
     "load",
     "plots",
     "posterior",

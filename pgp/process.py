@@ -1,6 +1,6 @@
 """`GP`: the front door."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,23 +10,26 @@ from pgp.bases.approximation import tolerance
 from pgp.bases.base import Induced
 from pgp.bases.convert import to_basis
 from pgp.conditional import Conditional
-from pgp.conditioning.guards import require_pointwise, warn_if_coarse
+from pgp.conditional.guards import require_pointwise, warn_if_coarse
 from pgp.core.arrays import is_tensor
 from pgp.core.display import Printable, Section
 from pgp.core.tree import describe, rewrite, tensors_in, walk
 from pgp.errors import InputError
 from pgp.inputs import Pairs, Table
+from pgp.inputs.frames import is_lazy
 from pgp.inputs.rows import as_keys
-from pgp.inputs.table import is_lazy
 from pgp.kernels import Kernel
 from pgp.kernels.from_pymc import as_kernel
+from pgp.parameters.binding import Bind, unchanged
 from pgp.parameters.functions import Function
-from pgp.parameters.values import ANY_SIGN, PerGroup, parameter
-from pgp.plan.observations import Observations, read_inputs
+from pgp.parameters.values import ANY_SIGN, PerGroup, flag, parameter, without_dims
+from pgp.plan.observations import Observations, read_inputs, row_values, value_at
 from pgp.plan.out_of_core import reduce_lazy
-from pgp.plan.problem import Problem
+from pgp.plan.planner import checked_solver
+from pgp.plan.regression import Regression
 from pgp.plan.report import Plan
-from pgp.terms import Component
+from pgp.plan.responses import read_responses
+from pgp.terms import Component, select
 
 RESERVED_NAMES = ("total", "observed", "chain", "draw", "point")
 
@@ -83,7 +86,7 @@ class GP(Printable):
             kernel=_covariance(kernel, basis),
             mean=_mean_function(mean) if is_function else parameter(mean, "mean", ANY_SIGN),
             by=as_keys(by, "by"),
-            sum_to_zero=bool(sum_to_zero),
+            sum_to_zero=flag(sum_to_zero, "sum_to_zero"),
         )
         vars(self)["_components"] = (_with_groups(component),)
 
@@ -165,7 +168,7 @@ class GP(Printable):
             ]
         )
 
-    def condition(self, x: Any, y: Any, sigma: Any = 0.0, *, solver: str = "auto") -> Conditional:
+    def condition(self, x: Any, y: Any, sigma: Any = 0.0, *, solver: Any = "auto") -> Conditional:
         """The exact posterior given y = F(x) + noise, for fixed hyperparameters.
 
         Parameters
@@ -176,9 +179,10 @@ class GP(Printable):
             The responses, or the name of a column of `x`. Rows where it is missing are left out.
         sigma : float, one per row, str or PerGroup
             The noise's standard deviation, or the name of its column. 0 means exact data.
-        solver : str
+        solver : str, Vecchia or Inducing
             "auto" picks the cheapest exact method, and "dense" forces the plain one. The other
-            names in `Plan.solver` are accepted where they apply.
+            exact ones in `Plan.solver` are accepted where they apply. `pgp.Vecchia` and
+            `pgp.Inducing` approximate.
 
         Raises
         ------
@@ -187,16 +191,27 @@ class GP(Printable):
         NotMercerError
             If a kernel is not positive semi-definite on `x`.
         """
-        problem = self._problem(x, y, sigma, 0.0, solver)
-        require_fixed(problem, "condition")
-        problem.require_memory()
-        require_pointwise(self._components, problem.rows)
-        conditional = Conditional(problem)
-        warn_if_coarse(self._components, problem.rows)
+        regression = self._regression(x, y, sigma, 0.0, solver)
+        require_fixed(regression, "condition")
+        regression.planner.require_memory()
+        require_pointwise(self._components, regression.rows)
+        conditional = Conditional(regression)
+        warn_if_coarse(self._components, regression.rows)
         return conditional
 
-    def latent(self, name: str, x: Any, *, dims: Any = None, centered: bool = False) -> Any:
-        """F(x) as a tensor in the current model, for any likelihood.
+    def latent(
+        self,
+        name: str,
+        x: Any,
+        *,
+        offset: Any = 0.0,
+        dims: Any = None,
+        centered: bool | Mapping[str, bool] = False,
+        solver: Any = "auto",
+    ) -> Any:
+        """F(x) + offset as a tensor in the current model, for any use.
+
+        For data with a likelihood of their own, `observe` samples far faster.
 
         A basis component adds its weights as ``"<component>_weights"``, and a kernel component
         adds ``"<component>_whitened"``. A basis can be used in several `latent` calls, which
@@ -208,15 +223,28 @@ class GP(Printable):
             The name of the deterministic variable F(x).
         x
             The inputs, as for `condition`.
+        offset : float, one per row, str or tensor
+            Added to the result. It is no part of F, so predictions leave it out.
         dims : str, optional
             The model's dimension for the rows.
-        centered : bool
+        centered : bool, or a dict of them by component
             Sample the scaled weights (``"<component>_coefficients"``) or the values
             (``"<component>_values"``) directly. That can mix better when the data are strong.
+        solver : str or Vecchia
+            As for `condition`, for each kernel component.
         """
         from pgp.model.latent import latent
 
-        return latent(name, self._components, read_inputs(self._components, x), dims, centered)
+        components = self._components
+        table = read_inputs(components, x, aside=[offset] if isinstance(offset, str) else [])
+        shift = value_at(row_values(offset, "offset", ANY_SIGN, components, x, table), table)
+        by_name = (
+            centered if isinstance(centered, Mapping) else dict.fromkeys(self.components, centered)
+        )
+        if by_name:
+            select(components, list(by_name))
+        flags = {c.name: flag(by_name.get(c.name, False), "centered") for c in components}
+        return latent(name, components, table, dims, flags, checked_solver(solver), shift)
 
     def observe(
         self,
@@ -225,13 +253,16 @@ class GP(Printable):
         y: Any,
         sigma: Any = 0.0,
         *,
+        likelihood: Any = None,
         offset: Any = 0.0,
         dims: Any = None,
-        solver: str = "auto",
+        solver: Any = "auto",
     ) -> Any:
-        """The observed variable y = F(x) + offset + noise, with F integrated out.
+        """The observed variable y, given the predictor F(x) + offset.
 
-        The sampler sees only the hyperparameters, and `pgp.posterior` recovers F exactly.
+        With Gaussian noise, F is integrated out: the sampler sees only the hyperparameters, and
+        `pgp.posterior` recovers F exactly. With a `likelihood`, F is sampled, exactly, and is in
+        the trace as ``"<name>_f"``.
 
         Parameters
         ----------
@@ -239,35 +270,53 @@ class GP(Printable):
             The variable's name.
         x, y, sigma, solver
             As for `condition`. `sigma` may be a PyMC expression.
+        likelihood : pgp likelihood or callable, optional
+            One of `pgp.likelihoods`, or a function from the predictor to a PyMC distribution, as
+            in ``lambda f: pm.Poisson.dist(pm.math.exp(f))``. It takes the place of `sigma`.
         offset : float, one per row, str or tensor
-            Added to the mean, as for fixed effects.
+            Added to the predictor, as for fixed effects or the log of an exposure.
         dims : str, optional
             The model's dimension for the rows.
 
         Warnings
         --------
-        On this variable `pm.sample_posterior_predictive` draws a **new function** with the fitted
+        With Gaussian noise, `pm.sample_posterior_predictive` draws a **new function** from the fitted
         hyperparameters, and `pm.compute_log_likelihood` sees one joint observation. For checks of
         the fitted function use `Posterior.posterior_predictive` and `Posterior.leave_one_out`.
         """
-        from pgp.model.observed import observe
+        from pgp.model import declaration, marginal
 
-        return observe(name, self._problem(x, y, sigma, offset, solver), y, dims)
+        y = without_dims(y)
+        if likelihood is not None:
+            from pgp.model.likelihood import observe
 
-    def plan(self, x: Any, sigma: Any = 1.0, *, solver: str = "auto") -> Plan:
+            if not (isinstance(sigma, int | float) and sigma == 0):
+                raise InputError(
+                    "Give sigma or likelihood=, not both. A likelihood has its own noise, as in "
+                    "likelihoods.StudentT(nu, sigma)."
+                )
+            data, checked = read_responses(self._components, x, y, likelihood, offset)
+            return observe(name, self._components, data, checked, checked_solver(solver), y, dims)
+        typical = declaration.at_start(declaration.current_model("observe")[0])
+        return marginal.observe(
+            name, self._regression(x, y, sigma, offset, solver, typical), y, dims
+        )
+
+    def plan(self, x: Any, sigma: Any = 1.0, *, solver: Any = "auto") -> Plan:
         """Which solver would run on `x`, why, and its cost in time and memory.
 
         Only the form of `sigma` matters: zero, one value or one per row.
         """
         rows = len(Table.read(x))
-        return Plan.of(self._problem(x, np.zeros(rows), sigma, 0.0, solver))
+        return Plan.of(self._regression(x, np.zeros(rows), sigma, 0.0, solver))
 
-    def _problem(self, x: Any, y: Any, sigma: Any, offset: Any, solver: str) -> Problem:
+    def _regression(
+        self, x: Any, y: Any, sigma: Any, offset: Any, solver: Any, typical: Bind = unchanged
+    ) -> Regression:
         if is_lazy(x):
             return reduce_lazy(self._components, x, y, sigma, offset, solver)
-        return Problem(
-            self._components, Observations.read(self._components, x, y, sigma, offset), solver
-        )
+        data = Observations.read(self._components, x, y, sigma, offset)
+        return Regression(self._components, data, solver, typical=typical)
 
     def _single(self, what: str) -> Component:
         if len(self._components) > 1:
@@ -292,14 +341,14 @@ def components_of(process: Any) -> tuple[Component, ...]:
     return process._components
 
 
-def require_fixed(problem: Problem, method: str) -> None:
+def require_fixed(regression: Regression, method: str) -> None:
     """Raise if any hyperparameter, or any function's value, is symbolic."""
-    head = problem.rows.take(slice(0, 2))
-    found = tensors_in((problem.components, problem.data))
+    head = regression.rows.take(slice(0, 2))
+    found = tensors_in((regression.components, regression.data))
     if len(head) and not found:
-        values = [term.covariance(Pairs.diagonal(head)) for term in problem.terms]
+        values = [term.covariance(Pairs.diagonal(head)) for term in regression.terms]
         found = tensors_in(
-            (*values, *(component.mean_at(head) for component in problem.components))
+            (*values, *(component.mean_at(head) for component in regression.components))
         )
     if found:
         raise InputError(
@@ -330,13 +379,11 @@ def _mean_function(mean: Any) -> Function:
 
 def _with_groups(component: Component) -> Component:
     """Tell each `PerGroup` its column, and check that the groups make it a valid kernel."""
-    groups, name = component.grouping(), component.name
+    groups = component.grouping()
+    name = component.name
     varying = [node for node in walk(component.kernel) if isinstance(node, PerGroup)]
-    if component.sum_to_zero and (not groups or varying):
-        raise InputError(
-            f"sum_to_zero needs by= on {name!r}, and the same hyperparameters in every group. "
-            "Remove it, or the PerGroup."
-        )
+    if component.sum_to_zero and not groups:
+        raise InputError(f"sum_to_zero needs groups. Give {name!r} by=, or remove it.")
     if (varying or (isinstance(component.mean, PerGroup) and not component.mean.by)) and not groups:
         raise InputError(f"{name!r} has a PerGroup hyperparameter but no groups. Give it by=.")
     if any(node.by and not set(node.by) <= set(groups) for node in varying):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgp.conditioning.view import View
+from pgp.conditional.view import View
 from pgp.core.arrays import Array
 from pgp.core.display import Printable, Section
 from pgp.errors import ApproximationWarning, InputError, warn
@@ -207,8 +207,8 @@ class Posterior(Printable):
             values = prediction.draw_components(fit, new, names, fit.trace.about(n)[:n], rng, True)
             return np.sum(list(values.values()), axis=0)
 
-        problem = fit.site.problem if isinstance(fit.site, ObservedSite) else None
-        y = problem.data.y if problem and not problem.summary else None
+        site = fit.site
+        y = site.data.y if isinstance(site, ObservedSite) and site.regression.in_memory else None
         return View(fit.components, fit.table, self.name, y, summarise, sample)
 
     def _sections(self) -> list[Section]:
@@ -219,7 +219,7 @@ class Posterior(Printable):
         }
         if isinstance(site, ObservedSite):
             facts["data"] = (
-                f"{site.problem.size:,} rows, F integrated out ({site.problem.layout.solver})"
+                f"{site.regression.size:,} rows, F integrated out ({site.regression.planner.covariance.name})"
             )
             facts["checks"] = (
                 "use .posterior_predictive() and .leave_one_out(); PyMC's own draw a new F"

@@ -1,4 +1,4 @@
-"""Named components, and the additive terms that the solvers see."""
+"""Named components, and the additive terms that a covariance is built from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from pgp.bases import Basis, Indicator
-from pgp.core.arrays import Array, Value, add_at, distinct_rows, is_tensor, row_products, shape_of
-from pgp.core.tree import Node, walk
+from pgp.bases import Basis
+from pgp.core.arrays import Array, Value, add_at, distinct_rows, is_tensor, shape_of
+from pgp.core.tree import Node, tensors_in, walk
 from pgp.errors import InputError
 from pgp.inputs import Key, On, Pairs, Rows
+from pgp.inputs.relabelled import Relabelled
 from pgp.inputs.rows import Recording
-from pgp.kernels import Constant, Coregion, Custom, Kernel
+from pgp.kernels import Constant, Kernel, functionals
 from pgp.parameters.functions import Function
 from pgp.parameters.values import PerGroup, per_row
-
-INDEPENDENT, ZERO_SUM, AVERAGE = "independent", "zero sum", "average"
 
 
 class Component(Node):
@@ -35,53 +34,52 @@ class Component(Node):
 
     def label_columns(self) -> tuple[Key, ...]:
         """The columns that are declared to hold labels, and so are not inputs by default."""
-        named = [node.on for node in walk(self.kernel) if isinstance(node, Indicator | Coregion)]
-        named += [node.by for node in walk(self) if isinstance(node, PerGroup)]
-        return tuple(key for keys in (self.by, *named) for key in keys or ())
+        named = [node.by for node in walk(self) if isinstance(node, PerGroup)]
+        return tuple(
+            key for keys in (self.by, self.kernel.label_columns(), *named) for key in keys or ()
+        )
 
     def grouping(self) -> tuple[Key, ...]:
         """The columns that split it into groups. An `Indicator` is a constant for each group."""
-        indicator = self._indicator()
-        return (self.by or ()) + ((indicator.on or (0,)) if indicator else ())
-
-    def _indicator(self) -> Indicator | None:
-        inner = getattr(self.kernel, "inner", self.kernel)
-        return inner if isinstance(inner, Indicator) else None
+        effect = self.kernel.group_effect()
+        return (self.by or ()) + ((effect[0] or (0,)) if effect else ())
 
     def terms(self, rows: Rows) -> list["Term"]:
         """Independent terms that add up to the component."""
-        kernel, by = self.kernel, self.by or ()
-        if indicator := self._indicator():
-            kernel, by = Constant(indicator.sd), by + rows.keys(indicator.on)
+        kernel = self.kernel
+        by = self.by or ()
+        if effect := kernel.group_effect():
+            on, sd = effect
+            kernel = Constant(sd)
+            by += rows.keys(on)
         return [
             Term(
                 name=self.name,
-                kernel=part,
+                kernel=addend,
                 by=rows.keys(by) if by else (),
-                coupling=ZERO_SUM if self.sum_to_zero else INDEPENDENT,
+                centred=self.sum_to_zero,
                 is_basis=self.in_weight_space,
-                varies_by_group=any(isinstance(node, PerGroup) for node in walk(part)),
-                is_custom=not part.finite and any(isinstance(n, Custom) for n in walk(part)),
+                varies_by_group=any(isinstance(node, PerGroup) for node in walk(addend)),
+                is_custom=not addend.finite and addend.may_be_invalid,
                 token=object(),
             )
-            for part in ((kernel,) if self.in_weight_space else kernel.addends())
+            for addend in ((kernel,) if self.in_weight_space else kernel.addends())
         ]
 
     def mean_at(self, rows: Rows) -> Value:
-        """The prior mean, or its derivative: a scalar or one value a row."""
+        """The prior mean of what each row stands for: a scalar or one value a row."""
         if not isinstance(self.mean, Function):
-            return per_row(self.mean, rows) if rows.wrt is None else 0.0
+            mean = per_row(self.mean, rows)
+            return mean if rows.pointwise else mean * rows.constant_weight
         on = rows.remember(("mean inputs", self.name), lambda: self._inputs(rows))
-        if rows.wrt is None:
-            return self.mean.vector(rows, on)
-        return self.mean.slopes(rows, on, rows.wrt)[:, 0]
+        return functionals.mean(self.mean, rows, on)
 
     def _inputs(self, rows: Rows) -> On:
         """The mean receives the columns that the kernel or basis reads as numbers."""
         read = [key for term in self.terms(rows) for key in term.reads(rows).numeric]
         if read:
             return tuple(dict.fromkeys(read))
-        return () if self._indicator() else self.kernel.on
+        return () if self.kernel.group_effect() else self.kernel.on
 
 
 @dataclass(frozen=True)
@@ -95,15 +93,14 @@ class Reads:
 class Term(Node):
     """A kernel with its grouping. `token` identifies it across posterior draws.
 
-    With `ZERO_SUM` the G groups are centred: the covariance is k (δ − 1/G). That is an
-    `INDEPENDENT` term less an `AVERAGE` term, k / G. With several `by` columns, the groups are
-    centred within each level of the columns before the last.
+    A `centred` term gives each group an independent function less the average of its family's. A
+    family is the groups that share all `by` columns but the last. New groups belong to none.
     """
 
     name: str
     kernel: Kernel
     by: tuple[Key, ...]
-    coupling: str
+    centred: bool
     is_basis: bool
     varies_by_group: bool
     is_custom: bool
@@ -113,20 +110,11 @@ class Term(Node):
     @property
     def scope(self) -> tuple[Key, ...]:
         """The grouping across which the term is independent."""
-        return self.by if self.coupling == INDEPENDENT else self.by[:-1]
-
-    @property
-    def centred(self) -> bool:
-        """Whether the groups sum to zero."""
-        return self.coupling == ZERO_SUM
+        return self.by[:-1] if self.centred else self.by
 
     def independent(self) -> "Term":
-        """The term without its constraint."""
-        return self.replace(coupling=INDEPENDENT)
-
-    def average(self) -> "Term":
-        """What the constraint takes away from `independent`."""
-        return self.replace(coupling=AVERAGE, token=(self.token, AVERAGE))
+        """The term before centring."""
+        return self.replace(centred=False) if self.centred else self
 
     def reads(self, rows: Rows) -> Reads:
         """Which columns the kernel reads."""
@@ -134,115 +122,107 @@ class Term(Node):
         self.kernel.covariance(Pairs.diagonal(recording))
         return Reads(tuple(recording.numeric), tuple(recording.labelled))
 
-    def coordinates(self, rows: Rows) -> list[Array]:
-        """Columns that are equal in two rows of one group only if the term is."""
+    def coordinates(self, rows: Rows, across_groups: bool = False) -> list[Array]:
+        """Columns that are equal in two rows of one group only if the term is.
+
+        Unless `across_groups`, they also tell apart groups with hyperparameters of their own.
+        """
         reads = self.reads(rows)
-        labels = [rows.groups(by).codes for by in reads.labelled]
-        flags = [rows.differentiated] if np.ndim(rows.differentiated) else []
-        return [*labels, *(rows.numbers(key) for key in reads.numeric), *flags]
+        own = set(self.by) if across_groups else set()
+        labels = [rows.groups(by).codes for by in reads.labelled if not set(rows.keys(by)) <= own]
+        return [*labels, *(rows.numbers(key) for key in reads.numeric), *rows.functionals()]
 
     def membership(self, rows: Rows) -> list[Array]:
         """The code of each row's group, if the term has groups."""
-        if self.coupling == AVERAGE:
-            return [self.families(rows)[0]]
         return [rows.groups(self.by).codes] if self.by else []
 
     def cells(self, rows: Rows) -> tuple[Array, Array]:
         """A row for each point at which the term has a value of its own, and each row's point."""
         return distinct_rows(self.membership(rows) + self.coordinates(rows), len(rows))
 
-    def families(self, rows: Rows) -> tuple[Array, Array]:
-        """The set of centred groups that each row's is in (−1 if new), and 1 / its size."""
-        groups = rows.groups(self.by)
-        of_level = np.append(family_codes(groups.levels), -1)
-        family = of_level[np.minimum(groups.codes, len(groups.levels))]
-        return family, np.append(1 / np.bincount(of_level[:-1]), 0.0)[family]
-
     def covariance(self, pairs: Pairs) -> Value:
-        """The covariance between the term's values, or derivatives, at each pair."""
-        wrt = pairs.left.wrt if pairs.left.wrt is not None else pairs.right.wrt
-        if wrt is None:
-            values = self.kernel.covariance(pairs)
-        else:
-            jet = self.kernel.jet(pairs, wrt)
-            a, b = pairs.spread(*(np.broadcast_to(s.differentiated, len(s)) for s in pairs.sides))
-            values = np.where(a, np.where(b, jet.both, jet.left), np.where(b, jet.right, jet.value))
+        """The covariance between what the two rows of each pair stand for."""
+        if self.centred and self.varies_by_group:
+            return self._centred_group_by_group(pairs)
+        values = functionals.covariance(self.kernel, pairs)
         if not self.by:
             return values
-        weight = self._group_weight(pairs)
+        weight = np.equal(*pairs.spread(*(side.groups(self.by).codes for side in pairs.sides)))
+        if self.centred:
+            (family, share), (other, _) = map(self.families, pairs.sides)
+            weight = weight - np.equal(*pairs.spread(family, other)) * share[pairs.i]
         return values if is_tensor(values) and (weight == 1).all() else values * weight
 
     def features(self, rows: Rows) -> Value:
-        """A finite kernel's features, or their derivatives, before scaling and grouping.
+        """A finite kernel's features, before scaling and grouping.
 
         Scales that differ by group cannot be kept apart, so they are included here.
         """
-        values = self.kernel.features(rows)
-        if rows.wrt is not None:
-            flags = np.broadcast_to(rows.differentiated, len(rows))[:, None]
-            values = np.where(flags, self.kernel.slopes(rows, rows.wrt), values)
+        values = functionals.features(self.kernel, rows)
         return values * self.kernel.scale(rows) if self.varies_by_group else values
+
+    def has_fixed_features(self, rows: Rows) -> bool:
+        """Whether `features` is free of tensors, on these rows and on any others."""
+        by_group = tuple(node for node in walk(self.kernel) if isinstance(node, PerGroup))
+        return not tensors_in(by_group) and not is_tensor(self.features(rows.chunk(slice(0, 1))))
 
     def scale(self, rows: Rows) -> Value:
         """The (K,) scales that go with `features`."""
-        head = rows.chunk(slice(0, 2))
-        scale = self.kernel.scale(head)
+        scale = self.kernel.scale(rows.chunk(slice(0, 2)))
         return np.ones(shape_of(scale)[-1]) if self.varies_by_group else scale
 
+    def families(self, rows: Rows) -> tuple[Array, Array]:
+        """Each row's family (−1 for a new group), and 1 / the number of groups in it."""
+        groups = rows.groups(self.by)
+        of_level = np.append(self.family_of_group(rows), -1)
+        family = of_level[np.minimum(groups.codes, len(groups.levels))]
+        return family, np.append(1 / np.bincount(of_level[:-1]), 0.0)[family]
+
+    def family_of_group(self, rows: Rows) -> Array:
+        """For each known group, a code for its labels in all `by` columns but the last."""
+        levels = rows.groups(self.by).levels
+        if levels.nlevels == 1:
+            return np.zeros(len(levels), dtype=np.intp)
+        return levels.droplevel(-1).factorize()[0]
+
     def group_weights(self, rows: Rows) -> Array:
-        """(N, G) weights on independent copies of the kernel. Rows of new groups get zeros."""
-        if not self.by:
-            return np.ones((len(rows), 1))
+        """(N, G) weights on the known groups' independent functions."""
         groups = rows.groups(self.by)
         own = (groups.codes[:, None] == np.arange(len(groups.levels))).astype(float)
-        if self.coupling == INDEPENDENT:
+        if not self.centred:
             return own
-        (family, share), codes = self.families(rows), family_codes(groups.levels)
-        if self.coupling == AVERAGE:
-            return (family[:, None] == np.arange(codes.max(initial=-1) + 1)) * np.sqrt(share)[
-                :, None
-            ]
-        return own - (family[:, None] == codes) * share[:, None]
+        family, share = self.families(rows)
+        return own - (family[:, None] == self.family_of_group(rows)) * share[:, None]
 
     def centre(self, values: Value, rows: Rows) -> Value:
-        """Values with a row for each known group, less their averages if they sum to zero."""
-        if self.coupling != ZERO_SUM or not len(rows.groups(self.by).levels):
+        """Values with a row for each known group, less their families' averages if `centred`."""
+        if not self.centred or not len(rows.groups(self.by).levels):
             return values
-        codes = family_codes(rows.groups(self.by).levels)
-        sizes = np.bincount(codes).reshape(-1, *[1] * (values.ndim - 1))
-        return values - (add_at(codes, values, len(sizes)) / sizes)[codes]
+        family = self.family_of_group(rows)
+        sizes = np.bincount(family).reshape(-1, *[1] * (values.ndim - 1))
+        return values - (add_at(family, values, len(sizes)) / sizes)[family]
 
-    def design(self, rows: Rows) -> Value:
-        """(N, G K) features, with K columns for each known group."""
-        features = self.features(rows)
-        return row_products(self.group_weights(rows), features) if self.by else features
-
-    def copies(self, rows: Rows) -> int:
-        """The G of `design`."""
-        head = rows.chunk(slice(0, 1))
+    def as_group(self, rows: Rows, code: int) -> Rows:
+        """The same inputs, all in one known group."""
         return rows.remember(
-            ("copies", self.by, self.coupling), lambda: self.group_weights(head).shape[1]
+            ("as group", self.by, code), lambda: Relabelled(rows, self.by, np.full(len(rows), code))
         )
 
-    def design_scale(self, rows: Rows) -> Value:
-        """The (G K,) scales that go with `design`."""
-        scale = self.scale(rows)
-        return row_products(np.ones(self.copies(rows)), scale) if self.by else scale
-
-    def _group_weight(self, pairs: Pairs) -> Array:
-        same = np.equal(*pairs.spread(*(side.groups(self.by).codes for side in pairs.sides)))
-        if self.coupling == INDEPENDENT:
-            return same
-        (family, share), (other, _) = map(self.families, pairs.sides)
-        average = np.equal(*pairs.spread(family, other)) * share[pairs.i]
-        return average if self.coupling == AVERAGE else same - average
+    def _centred_group_by_group(self, pairs: Pairs) -> Value:
+        """Each group's function has a kernel of its own, and enters every row of its family."""
+        unseen = np.logical_and(*pairs.spread(*(~s.groups(self.by).known for s in pairs.sides)))
+        total = self.independent().covariance(pairs) * unseen if unseen.any() else 0.0
+        left, right = map(self.group_weights, pairs.sides)
+        for code in range(left.shape[1]):
+            weight = np.multiply(*pairs.spread(left[:, code], right[:, code]))
+            relabelled = pairs.over(*(self.as_group(side, code) for side in pairs.sides))
+            total = total + weight * functionals.covariance(self.kernel, relabelled)
+        return total
 
 
-def family_codes(levels: Any) -> Array:
-    """For each group, a code for its labels in all `by` columns but the last."""
-    if levels.nlevels == 1:
-        return np.zeros(len(levels), dtype=np.intp)
-    return levels.droplevel(-1).factorize()[0]
+def terms_of(components: Sequence[Component], rows: Rows) -> tuple[Term, ...]:
+    """The terms of all the components, in order."""
+    return tuple(term for component in components for term in component.terms(rows))
 
 
 def total_covariance(terms: Sequence[Term], pairs: Pairs) -> Value:

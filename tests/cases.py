@@ -118,11 +118,48 @@ def per_group_truth(a, b):
     return {"f": covariance}
 
 
-def per_group_curve(a, b):
+def per_group_curve(a, b, **grouping):
     value = pgp.PerGroup(per_group(a, b), new=2.0)
-    return curve("Matern32", value, value, by="id")
+    return curve("Matern32", value, value, by="id", **grouping)
 
 
+def centred_per_group(own, table):
+    """Each group's function less the average of all the groups', from that of independent ones."""
+    labels = sorted(set(table["id"]))
+
+    def weights(rows):
+        known = rows["id"].isin(labels).to_numpy()
+        return [
+            (rows, 1.0),
+            *((rows.assign(id=label), -1.0 * known / len(labels)) for label in labels),
+        ]
+
+    return lambda x, z: sum(
+        np.outer(u * np.ones(len(x)), v * np.ones(len(z))) * own(p, q)
+        for p, u in weights(x)
+        for q, v in weights(z)
+    )
+
+
+def slopes_per_group(a, b):
+    def covariance(x, z):
+        sd = x["id"].map(per_group(a, b)).fillna(2.0).to_numpy()[:, None]
+        return sd**2 * ref.pairwise(np.multiply, "u")(x, z) * ref.same("id")(x, z)
+
+    return covariance
+
+
+def centred_slopes(a, b):
+    sd = pgp.PerGroup(per_group(a, b), new=2.0)
+    return GP("slopes", kernel=kernels.Linear(sd, on="u"), by="id", sum_to_zero=True)
+
+
+def centred_within_regions(x, z):
+    x, z, table = (rows.assign(id=rows["region"] + rows["id"]) for rows in (x, z, SCATTERED))
+    return ref.centred("id", table, within="region")(x, z)
+
+
+FEW = SCATTERED[SCATTERED["id"] < "d"]
 LOADINGS = np.array([[1.0, 0.2], [0.5, -1.0], [-0.3, 0.8]])
 
 CASES = {
@@ -260,6 +297,28 @@ CASES = {
     ),
     "blocks per group": Case("blocks", per_group_curve, per_group_truth),
     "chains per group": Case("state_space", per_group_curve, per_group_truth),
+    "centred chains per group": Case(
+        "state_space",
+        lambda a, b: per_group_curve(a, b, sum_to_zero=True) + centred_slopes(a, b),
+        lambda a, b: {
+            "f": centred_per_group(per_group_truth(a, b)["f"], FEW),
+            "slopes": centred_per_group(slopes_per_group(a, b), FEW),
+        },
+        FEW,
+    ),
+    "centred chains": Case(
+        "state_space",
+        lambda a, b: curve("Matern32", a, b, by=["region", "id"], sum_to_zero=True),
+        lambda a, b: {
+            "f": ref.product(ref.radial("Matern32", a, b), centred_within_regions),
+        },
+    ),
+    "all neighbours": Case(
+        pgp.Vecchia(neighbours=40),
+        lambda a, b: curve("Matern32", [a, b], b, ["t", "u"]) + line(a),
+        lambda a, b: {"f": ref.radial("Matern32", [a, b], b, ("t", "u")), "line": line_truth(a)},
+        noise=by_row,
+    ),
     "chain": Case(
         "state_space",
         lambda a, b: curve("Matern52", a, b) + curve("Matern32", b, a, name="g") + line(b),

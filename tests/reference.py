@@ -84,9 +84,12 @@ class Reference:
     """y ~ N(0, Σ components + diag(sigma²)), with every matrix written out."""
 
     def __init__(self, components, table, y, sigma):
-        self.components, self.table, self.y = components, table, np.asarray(y)
+        self.components = components
+        self.table = table
+        self.y = np.asarray(y)
         noise = np.diag(np.broadcast_to(np.square(sigma), len(table)))
-        self.covariance = self._sum(components, table, table) + noise
+        self.prior = self._sum(components, table, table)
+        self.covariance = self.prior + noise
 
     def _sum(self, names, a, b, wrt=None, sides=(False, False)):
         parts = [differentiated(self.components[n], wrt, *sides)(a, b) for n in names]

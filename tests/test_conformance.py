@@ -16,6 +16,9 @@ from helpers import (
 from numpy.testing import assert_allclose
 
 import pgp
+from pgp.covariance.base import Cost
+from pgp.covariance.kronecker import Kronecker
+from pgp.covariance.state_space import StateSpace
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 both_solvers = pytest.mark.parametrize("solver", [None, "dense"], ids=["own", "dense"])
@@ -105,7 +108,8 @@ def test_prior_predictive_draws(case):
 @pytest.mark.parametrize("name", ["chain", "chains per group", "grid", "outputs on a grid"])
 @pytest.mark.parametrize("wrt", [None, "t"])
 def test_draws_through_the_samplers_for_large_problems(name, wrt, monkeypatch):
-    monkeypatch.setattr("pgp.solvers.prior._SMALL_BLOCK", 0)
+    for structure in (StateSpace, Kronecker):
+        monkeypatch.setattr(structure, "cost", lambda self, columns=1: Cost())
     post = CASES[name].conditional()
     draws = post.draw(NEW, 4000, random_seed=0, wrt=wrt)
     assert_gaussian_moments(draws, post.mean(NEW, wrt=wrt), post.cov(NEW, wrt=wrt))

@@ -48,10 +48,11 @@ def settings():
     return str(pytensor.config), arrays, plots, list(warnings.filters)
 before = settings()
 import pgp
-from pgp.compiled.routine import _compile
+from pgp.backend import machine_code
+machine_code._announced = None  # it is called before any compilation
 pgp.GP("f", kernel=pgp.kernels.Matern52(1)).condition([0, 1, 2], [1, 2, 3], 0.1).draw([0.5], 2)
 assert settings() == before
-assert not _compile.cache_info().currsize and not {"pymc", "jax"} & set(sys.modules)
+assert not {"pymc", "jax"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -21,18 +21,16 @@ from scipy import stats
 
 import pgp
 from pgp import GP, bases, kernels
-from pgp.solvers import prior
-from pgp.solvers.kronecker import Kronecker
-from pgp.solvers.state_space import StateSpace
+from pgp.covariance.base import Cost
+from pgp.covariance.kronecker import Kronecker
+from pgp.covariance.state_space import StateSpace
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES.keys())
 def case(request, monkeypatch):
     """A case whose own structure looks cheapest, as it would at a larger size."""
     if structure := {"state_space": StateSpace, "kronecker": Kronecker}.get(request.param.solver):
-        monkeypatch.setattr(structure, "cost", lambda self, columns: (0.0, 0.0))
-        monkeypatch.setattr(prior, "_SMALL_BLOCK", 0)
-        monkeypatch.setattr("pgp.compiled.kalman.SEGMENT", 5)
+        monkeypatch.setattr(structure, "cost", lambda self, columns=1: Cost())
     return request.param
 
 
@@ -48,6 +46,7 @@ class Latent:
         self.shapes = [rv.shape.eval(mode="FAST_COMPILE") for rv in self.free]
         self.size = sum(shape.prod() for shape in self.shapes)
         (values,) = self.model.replace_rvs_by_values([values])
+        self.tensor = values
         self.values = pytensor.function(
             self.model.value_vars, values, mode=UNCOMPILED, on_unused_input="ignore"
         )
@@ -76,23 +75,19 @@ def test_the_prior_is_the_kernel(case):
     assert_allclose(loadings @ loadings.T, prior_covariance(case, case.rows), atol=2e-8)
 
 
-@pytest.mark.parametrize("centered", [False, True])
-def test_gradients(case, centered):
-    latent = Latent(case, centered)
-    rng, function = np.random.default_rng(0), logp_and_gradient(latent.model)
-    flat = rng.normal(size=latent.size)
-    if centered:  # a draw from the prior, since smooth kernels make anything else wildly unlikely
-        drawn = draw_given(latent.free, latent.model["theta"], THETA)
-        flat = np.concatenate([np.ravel(d) for d in (drawn if len(latent.free) > 1 else [drawn])])
-    direction = rng.normal(size=latent.size) * (1e-5 if centered else 1)
-    _, by_theta, *by_rest = function(THETA, *latent.split(flat))
+def test_the_prior_has_the_gradient_of_the_kernel(case):
+    """The sum over unit vectors z of (u·F(z))² is uᵀKu, whichever root of K gives F."""
+    latent = Latent(case)
+    u = np.random.default_rng(0).normal(size=len(case.rows))
+    theta, *_ = inputs = latent.model.value_vars
+    gradient = pt.grad(pt.dot(u, latent.tensor) ** 2, theta, disconnected_inputs="ignore")
+    function = pytensor.function(inputs, gradient, mode=UNCOMPILED, on_unused_input="ignore")
+    found = sum(function(THETA, *latent.split(unit)) for unit in np.eye(latent.size))
 
-    def logp(step):
-        return function(THETA + step[:3], *latent.split(flat + step[3] * direction))[0]
+    def truth(theta):
+        return u @ sum(k(case.rows, case.rows) for k in case.truth(*theta[:2]).values()) @ u
 
-    found = [*by_theta, np.concatenate([g.ravel() for g in by_rest]) @ direction]
-    # A nugget of 1e-9 leaves about seven digits in the factor for the differences to work with.
-    assert_allclose(found, finite_differences(logp, np.zeros(4), 1e-3), rtol=5e-3, atol=5e-3)
+    assert_allclose(found, finite_differences(truth, THETA), rtol=2e-6, atol=1e-5)
 
 
 def test_prediction_returns_the_fitted_values_and_extends_the_prior(case):
@@ -131,6 +126,12 @@ def test_centred_density_and_prediction_need_no_nugget_when_well_conditioned(cas
     truth = ref.Reference(case.truth(*THETA[:2]), rows, values, 0.0)
     logp = latent.model.compile_logp(latent.free, mode="FAST_COMPILE")
     assert_allclose(logp({"theta": THETA, "f_values": flat}), truth.logp, rtol=1e-9)
+
+    def density(theta):
+        return ref.Reference(case.truth(*theta[:2]), rows, values, 0.0).logp
+
+    by_theta = logp_and_gradient(latent.model)(THETA, flat)[1]  # y does not depend on theta here
+    assert_allclose(by_theta, finite_differences(density, THETA), rtol=1e-6, atol=1e-6)
     summary = latent.fit([flat]).summary(NEW)
     assert_allclose(summary["mean"], truth.mean(NEW), atol=1e-9)
     assert_allclose(summary["sd"] ** 2, np.diag(truth.cov(NEW)), atol=1e-9)

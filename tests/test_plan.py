@@ -82,7 +82,7 @@ def test_a_broken_grid_is_not_treated_as_one():
 
 def test_many_rows_never_need_the_whole_feature_matrix(monkeypatch):
     monkeypatch.setattr("pgp.core.limits.CHUNK_ENTRIES", 50_000)
-    monkeypatch.setattr("pgp.solvers.low_rank._REMEMBERED", 50_000)
+    monkeypatch.setattr("pgp.covariance.low_rank.designs._KEPT_SHARE", 0)
     x, f = RNG.uniform(0, 10, 100_000), GP("f", basis=bases.Fourier(20, 50))
 
     def work():

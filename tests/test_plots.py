@@ -13,7 +13,7 @@ from test_conformance import observed_model
 
 import pgp
 from pgp import GP, bases, kernels, plots
-from pgp.fits import progress
+from pgp.core import progress
 
 
 @pytest.fixture(autouse=True)

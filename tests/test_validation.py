@@ -12,7 +12,6 @@ from test_hard_cases import LINE, X, Y
 
 import pgp
 from pgp import GP, kernels
-from pgp.conditioning.factored import Factored
 
 F, AT = GP("f", kernel=kernels.Matern52(0.7), mean=0.3), [0.5, 1.5, 1.7, 4.0]
 
@@ -60,9 +59,7 @@ def test_wrong_conditionals_fail(statistic):
 
 
 def test_the_sampler_does_not_use_the_conditioning_code(monkeypatch):
-    monkeypatch.setattr(
-        Factored, "residual", property(lambda self: self.data.y)
-    )  # forgets the mean
+    monkeypatch.setattr("pgp.plan.regression.shifts", lambda *_: [])  # forgets the mean
     assert pgp.validate(F, X, Y, AT, 0.1, random_seed=0).verdict == "fail"
 
 

@@ -1,5 +1,6 @@
 """Helpers that let one formula serve NumPy arrays and PyTensor graphs."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -117,3 +118,8 @@ def ranges(starts: Array, lengths: Array) -> Array:
     """The concatenation of ``arange(start, start + length)`` over the pairs."""
     offsets = np.cumsum(lengths) - lengths
     return np.arange(int(np.sum(lengths))) + np.repeat(starts - offsets, lengths)
+
+
+def slices(widths: Sequence[int]) -> list[slice]:
+    """Consecutive slices of these widths."""
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(widths, initial=0))]

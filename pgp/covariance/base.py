@@ -65,6 +65,8 @@ class Covariance:
     rows: Rows
     root_size: int
     """The number of columns of the root."""
+    needs_equal_noise = False
+    """Whether `factor` takes only noise that is the same in every cell."""
 
     def bind(self, bind: Bind) -> Self:
         """The same layout with a posterior draw's hyperparameters.
@@ -82,6 +84,14 @@ class Covariance:
     def factor(self, noise: Value) -> "Factor":
         """K + diag(noise), for one variance or one a row. A tensor anywhere gives graphs."""
         raise NotImplementedError
+
+    def suits_exact_rows(self, exact: Array) -> bool:
+        """Whether `factor` can do without noise in these rows."""
+        return True
+
+    def nullity(self, exact: Array) -> int:
+        """The dimensions that K + noise must lack if these rows have no noise, whatever θ is."""
+        return 0
 
     def root_times(self, white: Value) -> Value:
         """Rz for (root_size, m) values, where RRᵀ is K with its `nuggets`. R is smooth in θ."""
@@ -112,6 +122,15 @@ class Covariance:
         return latents[0]
 
     @property
+    def value_size(self) -> int:
+        """The length of its vector, as one of `latents`."""
+        return len(self.rows)
+
+    def prior_values(self, white: Value) -> Value:
+        """That vector, from `root_size` standard normals."""
+        return self.root_times(white[:, None])[:, 0]
+
+    @property
     def white_size(self) -> int:
         """The length of z in `reparameterise`."""
         return self.root_size + len(self.rows)
@@ -129,6 +148,25 @@ class Covariance:
         stand_in = (namespace(noise).log(noise) + (pseudo - values) ** 2 / noise).sum()
         deviance = factor.deviance(pseudo) - stand_in + (white**2).sum() + self.white_size * LOG_2PI
         return Reparameterised(values, (values,), -0.5 * deviance)
+
+
+class Wrapper(Covariance):
+    """A covariance made from any other."""
+
+    inner: Covariance
+
+    def __init__(self, inner: Covariance, terms: Sequence[Term], rows: Rows) -> None:
+        self.inner = inner
+        self.terms = tuple(terms)
+        self.rows = rows
+        self.name = inner.name
+        self.reason = inner.reason
+        self.needs_equal_noise = inner.needs_equal_noise
+
+    def bind(self, bind: Bind) -> Self:
+        bound = super().bind(bind)
+        bound.inner = self.inner.bind(bind)
+        return bound
 
 
 class Structure(Covariance):
@@ -185,9 +223,17 @@ class Factor:
         """Some W, linear in B, with WᵀW = BᵀS⁻¹B."""
         raise NotImplementedError
 
-    def outside_range(self, values: Array) -> Array:
-        """The coordinates of B in an orthonormal basis of the null space of S."""
+    def outside_range(self, values: Value) -> Value:
+        """The part of B in the null space of S, in orthonormal coordinates."""
         return np.zeros((0, values.shape[1]))
+
+    def tolerance(self, residual: Array) -> float:
+        """The length of the residual's part outside the range that rounding may account for."""
+        return 0.0
+
+    def independent_rows(self, width: int) -> list[tuple[slice, "Factor"]]:
+        """S as factors of independent runs of rows, each short enough for `width` columns."""
+        return [(slice(None), self)]
 
     def inverse_diagonal(self) -> Array:
         """The diagonal of S⁻¹. It is NaN where cancellation leaves too few digits."""

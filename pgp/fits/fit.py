@@ -3,21 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Constant
 from threadpoolctl import ThreadpoolController
 
-from pgp.conditioning.known_values import LatentMoments, layout_for
-from pgp.conditioning.moments import Moments
+from pgp.conditional.gaussian import Gaussian
+from pgp.conditional.latent import GivenLatents
+from pgp.core.arrays import is_tensor
+from pgp.core.progress import tracked
 from pgp.core.tree import tensors_in
 from pgp.errors import InputError
-from pgp.fits.progress import tracked
 from pgp.fits.trace import Draw, Trace
-from pgp.plan.latent import LatentLayout
-from pgp.plan.sites import LatentSite, ObservedSite, Site, registry_of
+from pgp.plan.sites import ObservedSite, Site, registry_of
 
 _WORTH_THREADS = 1e9  # operations for one draw
 
@@ -26,8 +26,10 @@ class Fit:
     """What every result of a `Posterior` is computed from."""
 
     def __init__(self, site: Site, trace: Trace) -> None:
-        self.site, self.trace = site, trace
-        self.components, self.table = site.components, site.table
+        self.site = site
+        self.trace = trace
+        self.components = site.components
+        self.table = site.table
 
     @classmethod
     def find(cls, idata: Any, name: str | None, model: Any) -> "Fit":
@@ -42,30 +44,31 @@ class Fit:
                 else "This model has no variable made by observe or latent. Pass the model where "
                 "they were called, and not a copy from pm.do or pm.observe."
             )
-        site, trace = sites[name or next(iter(sites))], Trace(idata, model.root)
+        site = sites[name or next(iter(sites))]
+        trace = Trace(idata, model.root)
         if isinstance(site, ObservedSite):
             site = _as_sampled(site, trace)
         fit = cls(site, trace)
-        trace.bind(trace.positions(1)[0])(fit.declaration)  # says now if a variable is missing
+        first = trace.positions(1)[0]
+        trace.bind(first)((site.components, site.data))  # says now if a variable is missing
+        trace.evaluate(fit._sampled, first)
         return fit
 
-    @property
-    def declaration(self) -> tuple[Any, ...]:
-        """Everything of the site that may hold tensors."""
-        site = self.site
-        return site.components, site.problem.data if isinstance(site, ObservedSite) else site.pieces
-
-    def at(self, draw: Draw) -> Moments | LatentMoments:
+    def at(self, draw: Draw) -> Gaussian | GivenLatents:
         """The conditional for one draw."""
-        site, bind = self.site, self.trace.bind(draw)
+        site = self.site
+        bind = self.trace.bind(draw)
         if isinstance(site, ObservedSite):
-            return Moments(site.problem, bind)
-        tensors = tensors_in(site.pieces)
-        values = dict(zip(tensors, self.trace.evaluate(tensors, draw), strict=True))
-        pieces = [
-            p.replace(values=values[p.values], nuggets=values.get(p.nuggets)) for p in site.pieces
+            return Gaussian(site.regression, bind)
+        values = dict(zip(self._sampled, self.trace.evaluate(self._sampled, draw), strict=True))
+
+        def value(item: Any) -> Any:
+            return values[item] if is_tensor(item) else item
+
+        latents = [
+            replace(a, values=value(a.values), nuggets=value(a.nuggets)) for a in site.latents
         ]
-        return LatentMoments(bind(site.components), bind(site.terms), pieces, self._layouts)
+        return GivenLatents(site.components, latents, bind)
 
     def each(
         self, draws: Sequence[Draw], description: str, progressbar: bool
@@ -76,16 +79,18 @@ class Fit:
             for draw in tracked(draws, description, progressbar):
                 yield draw, self.at(draw)
 
-    @cached_property
-    def _layouts(self) -> list[LatentLayout | None]:
-        assert isinstance(self.site, LatentSite)
-        return [layout_for(piece, self.site.terms, self.table) for piece in self.site.pieces]
+    @property
+    def _sampled(self) -> list[Any]:
+        """The tensors of the latents."""
+        latents = () if isinstance(self.site, ObservedSite) else self.site.latents
+        return tensors_in(tuple((latent.values, latent.nuggets) for latent in latents))
 
     @property
     def _flops(self) -> float:
         if isinstance(self.site, ObservedSite):
-            return self.site.problem.cost(self.site.problem.layout)[0]
-        return sum(layout.flops for layout in self._layouts if layout)
+            planner = self.site.regression.planner
+            return planner.cost(planner.covariance).flops
+        return sum(latent.covariance.cost().flops for latent in self.site.latents)
 
 
 @cache
@@ -95,13 +100,15 @@ def _thread_pools() -> ThreadpoolController:
 
 def _as_sampled(site: ObservedSite, trace: Trace) -> ObservedSite:
     """The site with the y that the sampler saw, which `pm.set_data` may have changed."""
-    problem, idata = site.problem, trace.idata
+    regression = site.regression
+    idata = trace.idata
     live = not isinstance(trace.model.rvs_to_values[trace.model[site.name]], Constant)
     if "observed_data" not in idata.children or site.name not in idata["observed_data"]:
         return site
     seen = idata["observed_data"][site.name].to_numpy()
-    declared = problem.summary.triangle[:, -1] if problem.summary else problem.data.y
-    if seen.shape == declared.shape and np.allclose(seen, declared, rtol=1e-9, atol=0):
+    declared = regression.observed
+    rounding = max(1e-9, np.finfo(np.result_type(seen, np.float32)).eps)
+    if seen.shape == declared.shape and np.allclose(seen, declared, rtol=rounding, atol=0):
         return site
     if not live or seen.shape != declared.shape:
         raise InputError(
@@ -109,5 +116,5 @@ def _as_sampled(site: ObservedSite, trace: Trace) -> ObservedSite:
             "the model that it came from, or sample again."
         )
     return ObservedSite(
-        site.name, replace(problem, data=problem.data.replace(y=seen.astype(float)))
+        site.name, replace(regression, data=site.data.replace(y=seen.astype(float)))
     )

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgp.conditioning.mixture import mixture_summary
-from pgp.conditioning.moments import Moments
+from pgp.conditional.gaussian import Gaussian
+from pgp.conditional.mixture import mixture_summary
 from pgp.core.arrays import Array, Value, ndim
 from pgp.core.limits import chunks, require_memory
+from pgp.covariance.low_rank import Features, LowRank
+from pgp.covariance.low_rank.factor import LowRankFactor
 from pgp.errors import InputError
 from pgp.fits.fit import Fit
 from pgp.fits.trace import Draw
@@ -27,7 +29,7 @@ _SUMMARY_ENTRIES = 20_000_000
 
 def noise_for(fit: Fit, x: Any, new: Table, sigma: Any, offset: Any) -> Noise:
     """The fit's own sigma and offset where they carry over to new rows, or else those given."""
-    data = fit.site.problem.data if isinstance(fit.site, ObservedSite) else None
+    data = fit.site.data if isinstance(fit.site, ObservedSite) else None
     sd = _per_draw(fit, x, new, sigma, data.sigma if data else None, "sigma", NON_NEGATIVE)
     shift = _per_draw(fit, x, new, offset, data.offset if data else 0.0, "offset", ANY_SIGN)
     return lambda draw: (sd(draw), shift(draw))
@@ -91,29 +93,34 @@ def _has_fixed_features(fit: Fit, new: Rows, names: Sequence[str]) -> bool:
     """Whether F at the new rows is one matrix times the weights, in every posterior draw."""
     if not isinstance(fit.site, ObservedSite):
         return False
-    layout = fit.site.problem.layout
-    groupings = {term.by for term in fit.site.problem.terms if term.name in names}
-    fixed = not layout.inside and all(part.finite and part.fixed for part in layout.parts)
-    return fixed and all(new.groups(by).known.all() for by in groupings if by)
+    covariance = fit.site.regression.planner.covariance
+    if not isinstance(covariance, LowRank) or covariance.inner.terms or not covariance.fixed:
+        return False
+    groupings = {term.by for term in covariance.terms if term.name in names and term.by}
+    finite = all(term.kernel.finite for term in covariance.terms)
+    return finite and all(new.groups(by).known.all() for by in groupings)
 
 
 def _draw_through_weights(
-    conditionals: Iterable[Moments], new: Rows, rng: np.random.Generator, values: dict[str, Array]
+    conditionals: Iterable[Gaussian], new: Rows, rng: np.random.Generator, values: dict[str, Array]
 ) -> None:
     """Fill `values` by one matrix product for all the draws."""
     drawn = []
     for k, conditional in enumerate(conditionals):
-        loaded = conditional.low_rank
-        drawn.append(conditional.weights.draw(1, rng)[:, 0] * np.concatenate(loaded.loadings))
+        factor = conditional.factor
+        assert isinstance(factor, LowRankFactor)
+        mean = factor.weights(conditional.system.residual[:, None])[:, 0]
+        weights = mean + factor.root @ rng.standard_normal(factor.root.shape[1])
+        drawn.append(weights * np.concatenate(factor.loadings))
         for component in conditional.components:
             if component.name in values:
                 values[component.name][k] = component.mean_at(new)
     coefficients = np.array(drawn)
-    for part, term, columns in zip(loaded.parts, loaded.terms, loaded.columns, strict=True):
-        for rows in chunks(len(new), max(coefficients.shape)) if term.name in values else ():
-            values[term.name][:, rows] += (
-                coefficients[:, columns] @ part.features(term, new, rows).T
-            )
+    for design, columns in zip(factor.covariance.designs, factor.slices, strict=True):
+        assert isinstance(design, Features)
+        name = design.term.name
+        for rows in chunks(len(new), max(coefficients.shape)) if name in values else ():
+            values[name][:, rows] += coefficients[:, columns] @ design.matrix_at(new, rows).T
 
 
 def add_noise(total: Array, noise: Noise, draws: Sequence[Draw], rng: np.random.Generator) -> Array:

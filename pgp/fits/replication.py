@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pgp.conditional import require_rows
-from pgp.conditioning.held_out import leave_groups_out, leave_rows_out
+from pgp.conditional.held_out import leave_groups_out, leave_rows_out
 from pgp.core.limits import require_memory
 from pgp.errors import InputError
 from pgp.fits.fit import Fit
@@ -22,14 +21,14 @@ def posterior_predictive(
     site = fit.site
     if not isinstance(site, ObservedSite):
         return _through_pymc(fit, draws, rng, progressbar, log_likelihood=False)
-    require_rows(site.problem, "A posterior predictive check")
+    site.regression.require_rows("A posterior predictive check")
     positions, names = fit.trace.positions(draws), [c.name for c in fit.components]
     total = np.sum(
         list(draw_components(fit, fit.table, names, positions, rng, progressbar).values()), axis=0
     )
 
     def noise(draw: tuple[int, int]) -> tuple[Any, Any]:
-        data = fit.trace.bind(draw)(site.problem.data)
+        data = fit.trace.bind(draw)(site.data)
         return data.noise_sd(), data.offsets()
 
     return _tree(fit, site, draws, add_noise(total, noise, positions, rng))
@@ -46,7 +45,7 @@ def leave_one_out(
                 "Leaving groups out needs F integrated out. Use observe, or refit each time."
             )
         return _through_pymc(fit, draws, rng, progressbar, log_likelihood=True)
-    require_rows(site.problem, "Leave-one-out")
+    site.regression.require_rows("Leave-one-out")
     positions, keys, table = fit.trace.positions(draws), as_keys(by, "by"), fit.table
     require_memory(3 * len(positions) * len(table), "Leave-one-out", "Thin it with draws=.")
     members = []
@@ -102,7 +101,7 @@ def _row_dimension(fit: Fit, site: ObservedSite) -> tuple[str, dict[str, Any]]:
 
 def _tree(fit: Fit, site: ObservedSite, draws: int | None, replicates: Any) -> xr.DataTree:
     tree, (dim, coords) = _sampled(fit, draws), _row_dimension(fit, site)
-    tree["observed_data"] = xr.Dataset({site.name: (dim, site.problem.data.y.copy())}, coords)
+    tree["observed_data"] = xr.Dataset({site.name: (dim, site.data.y.copy())}, coords)
     tree["posterior_predictive"] = labelled(fit, {site.name: replicates}, draws, dim, coords)
     return tree
 

@@ -10,7 +10,7 @@ from pymc.distributions.distribution import support_point
 from pytensor.tensor.shape import SpecifyShape
 
 from pgp.bases.approximation import approximations_in
-from pgp.conditioning.guards import require_mercer_on, require_pointwise
+from pgp.conditional.guards import require_mercer_on, require_pointwise
 from pgp.core.arrays import INTERPRETED, Value, is_tensor, shape_of
 from pgp.core.tree import tensors_in, walk
 from pgp.errors import InputError
@@ -19,6 +19,8 @@ from pgp.kernels import Kernel
 from pgp.parameters.binding import Bind, Binder, is_random
 from pgp.plan.sites import Registry, registry_of
 from pgp.terms import Component, Term
+
+_RESERVED_DIMENSIONS = ("chain", "draw", "sample", "__sample__")
 
 
 def current_model(method: str) -> tuple[Any, Registry]:
@@ -46,6 +48,16 @@ def require_free_names(model: Any, names: Iterable[str]) -> None:
             )
 
 
+def require_first_use(
+    model: Any, registry: Registry, name: str, components: Sequence[Component]
+) -> None:
+    """Raise if the variable's name, or any of the components, is already in the model."""
+    require_free_names(model, [name])
+    for component in components:
+        if registry.earlier_use(model, component):
+            raise second_use(component.name)
+
+
 def second_use(name: str) -> InputError:
     """The error for a GP that cannot be shared between two variables."""
     return InputError(
@@ -57,7 +69,8 @@ def second_use(name: str) -> InputError:
 
 def at_start(model: Any) -> Bind:
     """Binds declarations to the values from which sampling would start."""
-    binder, values = Binder(is_random), dict[Any, Value]()
+    binder = Binder(is_random)
+    values: dict[Any, Value] = {}
 
     def lookup(variable: Any) -> Value:
         if variable not in values:
@@ -111,10 +124,11 @@ def row_dimension(model: Any, dims: Any, length: int, kept: Any = None) -> tuple
 
 def add_dimension(model: Any, wanted: str, labels: Sequence[Any], fallback: str) -> str:
     """A dimension with exactly these labels: `wanted` if it has them or is free."""
+    wanted, fallback = (name.replace("/", "_") for name in (wanted, fallback))
     plain = all(isinstance(label, int) for label in labels)
     values = tuple(label if plain else _text(label) for label in labels)
-    for name in (wanted, fallback, f"{fallback}_"):
-        if name not in model.coords and name not in model.root.named_vars:
+    for name in (wanted, fallback, f"{fallback}_", model.name_for(fallback)):
+        if name not in (*model.coords, *model.root.named_vars, *_RESERVED_DIMENSIONS):
             model.add_coord(name, values)
         if name in model.coords and model.coords[name] == values:
             return name

@@ -1,6 +1,6 @@
 """A PyMC random variable defined by a graph that draws it and a graph of its log density."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,21 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.logprob.abstract import _logprob
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.replace import graph_replace
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.random.basic import NormalRV
 
-from pgp.core.arrays import Array, Value, is_tensor
-from pgp.core.tree import rewrite, tensors_in
+from pgp.backend.fuse import fuse
+from pgp.core.arrays import Array, Value, is_tensor, shape_of
+from pgp.core.tree import walk
 from pgp.errors import InputError
+from pgp.parameters.binding import cut, is_source
+from pgp.terms import Term
 
 type Watched = Sequence[tuple[Any, Array]]
+"""Each `pm.Data` whose value was read once, with that value."""
 
 _STALE = (
     "pm.set_data changed the inputs of a GP, whose algebra was laid out for the old ones. To "
@@ -24,43 +31,94 @@ _STALE = (
 )
 
 
+def sources_of(model: Any, values: Iterable[Value]) -> list[Any]:
+    """The variables of the model on which the values depend most directly."""
+    named = model.root.named_vars
+    tensors = filter(is_tensor, values)
+    found = cut(tensors, lambda v: is_source(v) or named.get(v.name) is v)
+    return [v for v in found if not isinstance(v, Constant)]
+
+
+def fused(model: Any, outputs: Sequence[Value]) -> list[Value]:
+    """The outputs as one Op of the model's variables, so that nothing of pgp's is compiled."""
+    tensors = [pt.as_tensor(output, dtype="float64") for output in outputs]
+    return fuse(tensors, sources_of(model, tensors))
+
+
+def valid_or_impossible(logp: Value, terms: Sequence[Term], *signed: Value) -> Value:
+    """`logp`, or −∞ if a factorisation failed or a hyperparameter that may not be is negative."""
+    values = [value for term in terms for value in term.kernel.positive_parameters()]
+    valid = pt.lt(logp, np.inf)
+    for value in dict.fromkeys(v for v in walk((*values, *signed)) if is_tensor(v)):
+        valid &= pt.all(value >= 0)
+    return pt.where(valid, logp, -np.inf)
+
+
 class Law:
-    """How a vector is distributed, given `parameters`: a tree of numbers and tensors."""
+    """How a vector is distributed, in graphs of the model's variables `sources`."""
 
     label = "GP"
-    parameters: Any
+    sources: list[Any]
     length: int
     watched: Watched = ()
 
-    def draw(self, parameters: Any, rng: Any) -> tuple[Any, Value]:
+    def draw(self, rng: Any) -> tuple[Any, Value]:
         """The next generator and a draw."""
         raise NotImplementedError
 
-    def logp(self, parameters: Any, value: Value) -> Value:
+    def logp(self, value: Value) -> Value:
         """The joint log density."""
         raise NotImplementedError
 
+    @property
+    def inputs(self) -> list[Any]:
+        """The variable's inputs, after its generator."""
+        return list(dict.fromkeys([*self.sources, *(data for data, _ in self.watched)]))
+
     def variable(self) -> Any:
         """An unregistered random variable with this law."""
-        tensors = tensors_in(self.parameters)
         rng = pt.random.shared_rng(seed=None)
-        inner_rng, inner = rng.type(), [tensor.type() for tensor in tensors]
-        next_rng, value = self.draw(self.given(inner), inner_rng)
-        cores = [f"({','.join(f'd{k}x{a}' for a in range(t.ndim))})" for k, t in enumerate(tensors)]
+        inner_rng = rng.type()
+        inner = [tensor.type() for tensor in self.inputs]
+        next_rng, value = self.draw(inner_rng)
+        value = pt.specify_shape(guarded(value, self.watched), (self.length,))
+        cores = [f"({','.join(f'd{k}x{a}' for a in range(t.ndim))})" for k, t in enumerate(inner)]
         op = GaussianProcessRV(
             [inner_rng, *inner],
-            [next_rng, pt.specify_shape(value, (self.length,))],
+            self.given([next_rng, value], inner),
             extended_signature=f"{','.join(['[rng]', *cores])}->[rng],(n)",
         )
-        op.law, op._print_name = self, (self.label, f"\\operatorname{{{self.label}}}")
-        return op(rng, *tensors)
+        op.law = self
+        op._print_name = (self.label, f"\\operatorname{{{self.label}}}")
+        return op(rng, *self.inputs)
 
-    def given(self, tensors: Sequence[Any]) -> Any:
-        """The parameters with other tensors in place of their own."""
-        replacements = dict(zip(tensors_in(self.parameters), tensors, strict=True))
-        return rewrite(
-            self.parameters, lambda item: replacements[item] if is_tensor(item) else item
-        )
+    def given(self, graphs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """The graphs with other tensors in place of `inputs`."""
+        return graph_replace(graphs, dict(zip(self.inputs, inputs, strict=True)), strict=False)
+
+    def density(self, value: Any, inputs: Sequence[Any]) -> Value:
+        """`logp` of a vector, or of each in a batch, as one Op of these inputs."""
+        if value.ndim > 1:
+            return pt.stack([self.density(value[k], inputs) for k in range(shape_of(value)[0])])
+        given = dict(zip(self.inputs, inputs, strict=True))
+        # nutpie would hide the message of a check in the graph.
+        require_unchanged([(given[data], then) for data, then in self.watched])
+        if value.type.shape not in ((None,), (self.length,)) or (
+            isinstance(value, SharedVariable) and shape_of(value) != (self.length,)
+        ):
+            raise InputError(
+                f"This GP's variable has {self.length} rows, and its value has shape "
+                f"{shape_of(value)}. If pm.set_data changed y's length, build the model again."
+            )
+        graphs = vars(self).setdefault("_densities", {})
+        key = value.data.tobytes() if isinstance(value, Constant) else None
+        if key not in graphs:
+            slot = pt.vector(dtype="float64", shape=(self.length,))
+            logp = guarded(self.logp(slot if key is None else value.data), self.watched)
+            slots = [slot] if key is None else []
+            graphs[key] = slot, fuse([pt.as_tensor(logp)], [*self.inputs, *slots])[0]
+        slot, logp = graphs[key]
+        return graph_replace(logp, given | {slot: value.astype("float64")}, strict=False)
 
 
 class GaussianProcessRV(SymbolicRandomVariable):
@@ -71,9 +129,8 @@ class GaussianProcessRV(SymbolicRandomVariable):
 
     # Two laws can share a drawing graph and differ in density.
     def __eq__(self, other: object) -> bool:
-        return super().__eq__(other) is True and getattr(other, "law", None) is getattr(
-            self, "law", None
-        )
+        same_law = getattr(other, "law", None) is getattr(self, "law", None)
+        return super().__eq__(other) is True and same_law
 
     def __hash__(self) -> int:
         return super().__hash__()
@@ -81,15 +138,14 @@ class GaussianProcessRV(SymbolicRandomVariable):
 
 @_logprob.register(GaussianProcessRV)
 def _log_density(
-    op: GaussianProcessRV, values: Sequence[Any], rng: Any, *tensors: Any, **_: Any
+    op: GaussianProcessRV, values: Sequence[Any], rng: Any, *inputs: Any, **_: Any
 ) -> Any:
-    require_unchanged(op.law.watched)  # nutpie would hide the message of a check in the graph
-    return op.law.logp(op.law.given(tensors), values[0])
+    return op.law.density(values[0], inputs)
 
 
 @_support_point.register(GaussianProcessRV)
 def _start(op: GaussianProcessRV, rv: Any, *_: Any) -> Any:
-    return pt.zeros(op.law.length)
+    return pt.zeros(op.law.length, dtype="float64")
 
 
 class _WatchingNormalRV(NormalRV):
@@ -100,7 +156,8 @@ class _WatchingNormalRV(NormalRV):
 def _normal_density(
     op: _WatchingNormalRV, values: Sequence[Any], rng: Any, size: Any, mean: Any, sd: Any, **_: Any
 ) -> Any:
-    require_unchanged(op.watched)
+    present = {data.name: data for data in cut([mean], is_source)}
+    require_unchanged([(present.get(data.name, data), then) for data, then in op.watched])
     return pm.Normal.logp(values[0], mean, sd)
 
 
@@ -116,15 +173,22 @@ def centred_normal(sd: Value, shape: tuple[int, ...], watched: Watched) -> Any:
 
 def require_unchanged(watched: Watched) -> None:
     """Raise if any `pm.Data` no longer holds the value that was read."""
-    if not all(np.array_equal(data.get_value(borrow=True), value) for data, value in watched):
-        raise InputError(_STALE)
+    for data, then in watched:
+        now = (
+            data.get_value(borrow=True)
+            if isinstance(data, SharedVariable)
+            else getattr(data, "data", then)
+        )
+        if not np.array_equal(now, then):
+            raise InputError(_STALE)
 
 
 def guarded(value: Value, watched: Watched) -> Value:
     """`value`, which raises when evaluated if any `pm.Data` has changed."""
     conditions = []
     for data, original in watched:
-        now, then = data.ravel(), pt.constant(original.ravel())
+        now = data.ravel()
+        then = pt.constant(original.ravel())
         common = pt.minimum(now.size, original.size)
         conditions.append(
             pt.eq(now.size, original.size) & pt.all(pt.eq(now[:common], then[:common]))

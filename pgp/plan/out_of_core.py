@@ -9,13 +9,14 @@ import pandas as pd
 
 from pgp.core.arrays import is_tensor, ndim, shape_of
 from pgp.core.tree import rewrite
+from pgp.covariance.low_rank import LowRank
+from pgp.covariance.roots import triangle
 from pgp.errors import InputError, warn
-from pgp.inputs.table import is_lazy
+from pgp.inputs.frames import is_lazy
 from pgp.parameters.values import PerGroup
 from pgp.plan.observations import Observations
-from pgp.plan.problem import Problem
-from pgp.solvers.low_rank import Statistics
-from pgp.solvers.roots import triangle
+from pgp.plan.regression import Regression
+from pgp.plan.statistics import Statistics
 from pgp.terms import Component
 
 _RESPONSE = "y"
@@ -34,9 +35,9 @@ class _Partial:
 
 
 def reduce_lazy(
-    components: tuple[Component, ...], x: Any, y: Any, sigma: Any, offset: Any, solver: str
-) -> Problem:
-    """The problem for Dask data, computed on the user's scheduler."""
+    components: tuple[Component, ...], x: Any, y: Any, sigma: Any, offset: Any, solver: Any
+) -> Regression:
+    """The regression for Dask data, computed on the user's scheduler."""
     import dask
 
     if solver not in ("auto", "low_rank"):
@@ -69,19 +70,19 @@ def reduce_lazy(
         rows = total.missing + total.statistics.rows
         warn(f"y is missing in {total.missing} of {rows} rows, which are left out.")
     data = _observations(components, total.landmarks, response, named, sigma, offset)
-    problem = Problem(components, data, "low_rank")
-    if not problem.compresses(problem.layout) or problem.shifts_by_row:
+    regression = Regression(components, data, "low_rank")
+    if not regression.compresses(regression.planner.covariance):
         raise InputError(
             "With Dask data the basis functions and any mean function must be fixed: only their "
             "scales, a scalar mean and sigma may be random. Give fixed effects a basis."
         )
     position = {label: k for k, label in enumerate(total.columns)}
-    order = [position[label] for label in _column_labels(problem)]
+    order = [position[label] for label in _column_labels(regression)]
     statistics = total.statistics
-    problem.summary = Statistics(
+    regression.lazy_statistics = Statistics(
         triangle(statistics.triangle[:, order]), statistics.rows, statistics.logdet
     )
-    return problem
+    return regression
 
 
 def _as_frame(x: Any, y: Any) -> tuple[Any, Any, bool]:
@@ -90,7 +91,9 @@ def _as_frame(x: Any, y: Any) -> tuple[Any, Any, bool]:
         import dask.array as da
         import dask.dataframe as dd
     except ImportError as error:
-        raise ImportError("Dask data need pgp's 'dask' extra: install pgp[dask].") from error
+        raise ImportError(
+            "Dask data need pgp's 'dask' extra. In a clone of pgp, run: pip install '.[dask]'"
+        ) from error
     if isinstance(x, dd.DataFrame) and isinstance(y, str) and y in x.columns:
         return x, y, True
     if not isinstance(x, da.Array) or not isinstance(y, da.Array) or x.shape[0] != y.size:
@@ -130,35 +133,40 @@ def _summarise(partition: pd.DataFrame, recipe: tuple[Any, ...]) -> _Partial:
     frame = partition.dropna(subset=response) if partition[response].hasnans else partition
     if frame.empty:
         return _Partial(Statistics(np.eye(0), 0, 0.0), [], frame, len(partition))
-    problem = Problem(
-        components, _observations(components, frame, response, named, sigma, offset), "low_rank"
-    )
-    if problem.exact.any() or problem.shifts_by_row or not problem.compresses(problem.layout):
+    data = _observations(components, frame, response, named, sigma, offset)
+    regression = Regression(components, data, "low_rank")
+    covariance = regression.planner.cheapest
+    if regression.planner.noise_free or not regression.compresses(covariance):
         raise InputError("With Dask data, a column of sigma must be positive and functions fixed.")
-    statistics, table = problem.statistics(problem.layout, problem.data.y), problem.rows
+    assert isinstance(covariance, LowRank)
+    statistics = regression.statistics(covariance)
+    table = regression.rows
     keep = [
-        np.unique(table.groups(t.by).codes, return_index=True)[1] for t in problem.terms if t.by
+        np.unique(table.groups(t.by).codes, return_index=True)[1] for t in regression.terms if t.by
     ]
-    for key in {key for term in problem.terms for key in term.reads(table).numeric}:
+    for key in {key for term in regression.terms for key in term.reads(table).numeric}:
         keep.append(np.array([table.numbers(key).argmin(), table.numbers(key).argmax()]))
     landmarks = frame.iloc[np.unique(np.concatenate([[0], *keep]))].copy()
-    partial = _Partial(statistics, _column_labels(problem), landmarks, len(partition) - len(frame))
+    partial = _Partial(
+        statistics, _column_labels(regression), landmarks, len(partition) - len(frame)
+    )
     table.forget()
     return partial
 
 
-def _column_labels(problem: Problem) -> list[tuple[Any, ...]]:
+def _column_labels(regression: Regression) -> list[tuple[Any, ...]]:
     labels: list[tuple[Any, ...]] = []
-    for k, term in enumerate(problem.terms):
-        levels = problem.rows.groups(term.by).levels.tolist() if term.by else [None]
-        width = shape_of(term.scale(problem.rows))[0]
+    for k, term in enumerate(regression.terms):
+        levels = regression.rows.groups(term.by).levels.tolist() if term.by else [None]
+        width = term.kernel.width(regression.rows)
         labels += [(k, level, j) for level in levels for j in range(width)]
     return [*labels, ("one",), ("y",)]
 
 
 def _merge(partials: Sequence[_Partial]) -> _Partial:
     columns = list(dict.fromkeys(label for partial in partials for label in partial.columns))
-    position, blocks = {label: k for k, label in enumerate(columns)}, []
+    position = {label: k for k, label in enumerate(columns)}
+    blocks = []
     for partial in partials:
         block = np.zeros((len(partial.columns), len(columns)))
         block[:, [position[label] for label in partial.columns]] = partial.statistics.triangle

@@ -4,19 +4,22 @@ from dataclasses import dataclass
 
 from pgp.core.display import Printable, Section
 from pgp.core.limits import format_bytes, memory_limit
-from pgp.plan.problem import WAYS_OUT, Problem
+from pgp.covariance.low_rank import LowRank
+from pgp.plan.planner import SOLVERS, WAYS_OUT
+from pgp.plan.regression import Regression
 
 _OPERATIONS_PER_SECOND = 3e10
 
 
 @dataclass(frozen=True, repr=False)
 class Plan(Printable):
-    """Which exact solver would run, why, and roughly what it would cost.
+    """Which solver would run, why, and roughly what it would cost.
 
     Attributes
     ----------
     solver : str
-        "low_rank", "dense", "blocks", "state_space" or "kronecker".
+        "low_rank", "dense", "blocks", "state_space" or "kronecker", which are exact; or "vecchia"
+        or "inducing", if one was asked for.
     reason : str
         The structure that was found.
     rank : int
@@ -35,35 +38,36 @@ class Plan(Printable):
     memory: float
 
     @classmethod
-    def of(cls, problem: Problem) -> "Plan":
-        """The plan for a problem, even one that is too large to run."""
-        layout, reasons = problem.cheapest, []
-        inside, outside = (
-            ", ".join(dict.fromkeys(placed.term.name for placed in side))
-            for side in (layout.inside, layout.outside)
-        )
-        if layout.structure:
-            reasons.append(f"{inside}: {layout.structure.reason}")
-        if outside:
-            how = "joined by Woodbury's identity" if layout.structure else "beside the noise"
-            reasons.append(f"{outside}: rank {layout.rank:,}, {how}")
-        if outside and problem.compresses(layout) and not problem.shifts_by_row:
+    def of(cls, regression: Regression) -> "Plan":
+        """The plan for a regression, even one that is too large to run."""
+        covariance = regression.planner.cheapest
+        inner = covariance.inner if isinstance(covariance, LowRank) else covariance
+        names = ", ".join(dict.fromkeys(term.name for term in inner.terms))
+        reasons = [f"{names}: {inner.reason}"] if inner.reason else []
+        if inner is not covariance:
+            reasons.append(covariance.reason)
+        if regression.compresses(covariance):
             reasons.append("the data are reduced once, so a gradient does not depend on N")
-        flops, entries = problem.cost(layout)
-        reason = "; ".join(reasons) or "there are no data"
+        cost = regression.planner.cost(covariance)
         return cls(
-            layout.solver, reason, layout.rank, flops, flops / _OPERATIONS_PER_SECOND, 8 * entries
+            solver=covariance.name,
+            reason="; ".join(reasons) or "there are no data",
+            rank=sum(getattr(part, "rank", 0) for part in {covariance, inner}),
+            flops=cost.flops,
+            seconds=cost.flops / _OPERATIONS_PER_SECOND,
+            memory=8 * cost.entries,
         )
 
     def _sections(self) -> list[Section]:
+        quick = self.seconds < 0.1
+        time = f"{1e3 * self.seconds:,.2g} ms" if quick else f"{self.seconds:,.1f} s"
         facts = {
             "why": self.reason,
-            "time": f"about {1e3 * self.seconds:,.2g} ms a gradient"
-            if self.seconds < 0.1
-            else f"about {self.seconds:,.1f} s a gradient",
+            "time": f"about {time} a gradient",
             "memory": f"about {format_bytes(self.memory)}",
         }
-        sections: list[Section] = [(f"Plan: {self.solver} solver (exact)", facts)]
-        return sections + (
-            [("Too large for the memory limit", [WAYS_OUT])] if self.memory > memory_limit() else []
-        )
+        kind = "exact" if self.solver in SOLVERS else "approximate"
+        sections: list[Section] = [(f"Plan: {self.solver} solver ({kind})", facts)]
+        if self.memory > memory_limit():
+            sections.append(("Too large for the memory limit", [WAYS_OUT]))
+        return sections

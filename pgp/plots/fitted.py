@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgp.conditioning.view import View
+from pgp.conditional.view import View
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows
 from pgp.inputs.rows import Recording, as_keys

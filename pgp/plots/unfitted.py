@@ -10,9 +10,9 @@ from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows, Table
 from pgp.parameters.binding import Binder, cut, is_random
 from pgp.plan.observations import read_inputs
+from pgp.plan.simulator import PriorSimulator
 from pgp.plots.canvas import inputs_of, label_axis, position, single
 from pgp.process import GP, components_of
-from pgp.solvers.prior import draw_prior
 from pgp.terms import Component, total_mean
 
 
@@ -39,7 +39,7 @@ def prior(f: GP, x: Any, *, draws: int = 5, random_seed: Any = None, ax: Any = N
     sources, binder = cut(filter(is_tensor, samples), is_random), Binder(is_random)
     for _ in range(draws):
         bind = binder.at(_drawn(sources, rng).__getitem__)
-        values = sum(draw_prior(term, rows, 1, rng)[:, 0] for term in bind(terms))
+        values = sum(PriorSimulator(rng)(term, rows, 1)[:, 0] for term in bind(terms))
         ax.plot(position(rows, key), values + total_mean(bind(components), rows), linewidth=1)
     ax.set_ylabel(f.name)
     label_axis(ax.xaxis, rows, key)

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pgp.conditional import require_rows
-from pgp.conditioning.moments import Moments
+from pgp.conditional.gaussian import Gaussian
 from pgp.core.arrays import Array, take
 from pgp.core.tree import tensors_in
 from pgp.fits.fit import Fit
@@ -13,7 +12,7 @@ from pgp.fits.trace import Draw
 from pgp.inputs import Rows
 from pgp.inputs.rows import Replaced
 from pgp.plan.observations import Observations
-from pgp.plan.problem import Problem
+from pgp.plan.regression import Regression
 from pgp.plan.sites import ObservedSite
 from pgp.process import GP
 from pgp.terms import Component
@@ -54,29 +53,31 @@ def validate(
         Draws in each of four chains. Four times as many halve the error that can be detected.
     """
     own = f.condition(x, y, sigma)  # also makes the checks on the data
-    problem, claimed = own._problem, own if against is None else against
-    require_rows(problem, "Validation")
-    new = problem.rows.like(x_new)
-    return compare(problem, new, claimed.mean(x_new), claimed.cov(x_new), draws, random_seed)
+    regression = own._regression
+    claimed = own if against is None else against
+    regression.require_rows("Validation")
+    new = regression.rows.like(x_new)
+    return compare(regression, new, claimed.mean(x_new), claimed.cov(x_new), draws, random_seed)
 
 
 def validate_fit(fit: Fit, x_new: Any, rows: int, draws: int, random_seed: Any) -> Validation:
     """Validate the conditional of a central posterior draw, on at most `rows` rows."""
     draw = central_draw(fit)
-    problem = sample_problem(fit, draw, rows)
-    new = _between(problem) if x_new is None else problem.rows.like(x_new)
-    moments, names = Moments(problem), [component.name for component in problem.components]
+    regression = sample_regression(fit, draw, rows)
+    new = _between(regression) if x_new is None else regression.rows.like(x_new)
+    gaussian = Gaussian(regression)
+    names = [component.name for component in regression.components]
     data = (
         "rows"
         if isinstance(fit.site, ObservedSite)
         else "fitted values, with their posterior sd as noise"
     )
     note = (
-        f"Checked the {moments.layout.solver} solver with the values of chain {draw[0]}, draw "
-        f"{draw[1]}, on {len(problem.rows):,} of the {len(fit.table):,} {data}."
+        f"Checked the {gaussian.layout.name} solver with the values of chain {draw[0]}, draw "
+        f"{draw[1]}, on {len(regression.rows):,} of the {len(fit.table):,} {data}."
     )
-    claimed = moments.mean(new, names), moments.covariance(new, names, new, names)
-    return compare(problem, new, *claimed, draws, random_seed, [note])
+    claimed = gaussian.mean(new, names), gaussian.covariance(new, names, names)
+    return compare(regression, new, *claimed, draws, random_seed, [note])
 
 
 def central_draw(fit: Fit) -> Draw:
@@ -91,10 +92,10 @@ def central_draw(fit: Fit) -> Draw:
     return draws[int(np.abs(ranks - len(draws) / 2).sum(axis=1).argmin())]
 
 
-def sample_problem(
+def sample_regression(
     fit: Fit, draw: Draw, most: int, components: tuple[Component, ...] | None = None
-) -> Problem:
-    """One draw's Gaussian problem on a sample of the rows.
+) -> Regression:
+    """One draw's Gaussian regression on a sample of the rows.
 
     A latent GP has no Gaussian data, so its fitted values stand in, as uncertain as they are.
     """
@@ -103,8 +104,8 @@ def sample_problem(
         np.random.default_rng(0).permutation(size)[:most]
     )  # a stride could alias a season
     if isinstance(site, ObservedSite):
-        require_rows(site.problem, "This check")
-        data = bind(site.problem.data)
+        site.regression.require_rows("This check")
+        data = bind(site.data)
         y, sigma, offset = data.y, data.noise_sd(), data.offsets()
     else:
         y, sigma = _fitted_values(fit)
@@ -113,11 +114,17 @@ def sample_problem(
     table = fit.table.keep(kept)
     table.used = dict(fit.table.used)
     data = Observations(table=table, kept=None, **values)
-    problem = Problem(bind(components or fit.components), data)
+    regression = Regression(bind(components or fit.components), data)
     if isinstance(site, ObservedSite) and components is None:
-        same = Problem(problem.components, data, site.problem.layout.solver)
-        problem = same if same.has_layout() else problem
-    return problem
+        same = Regression(regression.components, data, _solver_of(site))
+        regression = same if same.planner.applies() else regression
+    return regression
+
+
+def _solver_of(site: ObservedSite) -> str:
+    """The structure that the fit used, if it is exact."""
+    regression = site.regression
+    return regression.planner.covariance.name if isinstance(regression.solver, str) else "auto"
 
 
 def _fitted_values(fit: Fit) -> tuple[Array, Array]:
@@ -126,11 +133,11 @@ def _fitted_values(fit: Fit) -> tuple[Array, Array]:
     return values.mean(axis=0), np.maximum(values.std(axis=0), 1e-3 * values.std())
 
 
-def _between(problem: Problem) -> Rows:
+def _between(regression: Regression) -> Rows:
     """Some rows of the data, with their numeric inputs moved a little towards other rows'."""
-    table = problem.rows
+    table = regression.rows
     chosen = np.unique(np.linspace(0, len(table) - 1, _DEFAULT_POINTS).astype(int))
-    keys = {key for term in problem.terms for key in term.reads(table).numeric}
+    keys = {key for term in regression.terms for key in term.reads(table).numeric}
     columns = {key: table.numbers(key)[chosen] for key in keys}
     return Replaced(
         table.take(chosen), {key: v + 0.13 * (np.roll(v, 1) - v) for key, v in columns.items()}

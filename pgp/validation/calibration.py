@@ -12,8 +12,8 @@ import xarray as xr
 from scipy import stats
 
 from pgp.core.display import Printable, Section
+from pgp.core.progress import tracked
 from pgp.errors import InputError
-from pgp.fits.progress import tracked
 from pgp.parameters.values import count
 
 FALSE_ALARM_RATE = 1e-3

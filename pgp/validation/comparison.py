@@ -14,7 +14,7 @@ from pgp.core.display import Printable, Section
 from pgp.errors import InputError
 from pgp.inputs import Rows
 from pgp.parameters.values import count
-from pgp.plan.problem import Problem
+from pgp.plan.regression import Regression
 from pgp.validation.convergence import diagnose
 from pgp.validation.latent_model import sample_function
 
@@ -84,7 +84,7 @@ class Validation(Printable):
 
 
 def compare(
-    problem: Problem,
+    regression: Regression,
     new: Rows,
     mean: Any,
     covariance: Any,
@@ -92,7 +92,7 @@ def compare(
     random_seed: Any,
     notes: Sequence[str] = (),
 ) -> Validation:
-    """Sample the problem's latent model and compare F at `new` with the claimed moments."""
+    """Sample the regression's latent model and compare F at `new` with the claimed moments."""
     import arviz as az
 
     size, rng = len(new), np.random.default_rng(random_seed)
@@ -103,7 +103,7 @@ def compare(
             f"covariance of shape ({size}, {size}); it got {mean.shape} and {covariance.shape}."
         )
     idata, prior_sd = sample_function(
-        problem, new, count(draws, "draws", 4), 4, int(rng.integers(2**31))
+        regression, new, count(draws, "draws", 4), 4, int(rng.integers(2**31))
     )
     values = idata["posterior"]["F"].to_numpy()
     centred, (i, j) = values - values.mean(axis=(0, 1)), _pairs(size, rng)

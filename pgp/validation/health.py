@@ -9,7 +9,7 @@ import pandas as pd
 
 from pgp.bases.approximation import Approximation, approximations_in, each_lengthscale
 from pgp.bases.base import Expanded, Induced
-from pgp.conditioning.moments import Moments
+from pgp.conditional.gaussian import Gaussian
 from pgp.core.arrays import is_tensor
 from pgp.core.display import Printable, Section
 from pgp.core.tree import rewrite, tensors_in, walk
@@ -19,7 +19,7 @@ from pgp.kernels import Warped
 from pgp.kernels.radial import RadialKernel
 from pgp.plan.sites import ObservedSite
 from pgp.terms import Component
-from pgp.validation.against_mcmc import central_draw, sample_problem
+from pgp.validation.against_mcmc import central_draw, sample_regression
 from pgp.validation.convergence import Finding, diagnose
 
 _DRAWS = 100
@@ -155,7 +155,7 @@ def check(fit: Fit) -> Check:
 
 def _against_exact(fit: Fit, measured: Sequence[BasisErrors]) -> pd.DataFrame:
     effects = pd.DataFrame(columns=["mean shift / sd", "sd change"], dtype=float)
-    if not measured or (isinstance(fit.site, ObservedSite) and fit.site.problem.summary):
+    if not measured or (isinstance(fit.site, ObservedSite) and not fit.site.regression.in_memory):
         return effects
     worst = max(measured, key=lambda m: m.errors.max() / m.basis.tol)
     names, exact = [c.name for c in fit.components], rewrite(fit.components, _without_approximation)
@@ -163,13 +163,16 @@ def _against_exact(fit: Fit, measured: Sequence[BasisErrors]) -> pd.DataFrame:
         ("central draw", central_draw(fit)),
         ("worst draw", worst.draws[int(worst.errors.argmax())]),
     ):
-        problems = [
-            sample_problem(fit, draw, _ROWS, components) for components in (fit.components, exact)
+        regressions = [
+            sample_regression(fit, draw, _ROWS, components)
+            for components in (fit.components, exact)
         ]
-        if problems[0].exact.any():  # there is no posterior sd at noise-free data to measure in
+        if regressions[
+            0
+        ].planner.noise_free:  # there is no posterior sd at noise-free data to measure in
             break
-        points = np.unique(np.linspace(0, len(problems[0].rows) - 1, _POINTS).astype(int))
-        results = [(Moments(problem), problem.rows.take(points)) for problem in problems]
+        points = np.unique(np.linspace(0, len(regressions[0].rows) - 1, _POINTS).astype(int))
+        results = [(Gaussian(r), r.rows.take(points)) for r in regressions]
         (mean, variance), (true_mean, true_variance) = (
             (m.mean(at, names), m.variance(at, names)) for m, at in results
         )
@@ -190,7 +193,7 @@ def _without_approximation(node: Any) -> Any:
 
 def _lengthscales(fit: Fit, component: Component) -> Iterator[Finding]:
     """Random lengthscales that stray where the likelihood is flat."""
-    if isinstance(fit.site, ObservedSite) and fit.site.problem.summary:
+    if isinstance(fit.site, ObservedSite) and not fit.site.regression.in_memory:
         return  # the spacing of Dask data is not kept
     warped = {
         id(inner) for node in walk(component) if isinstance(node, Warped) for inner in walk(node)

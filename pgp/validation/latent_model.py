@@ -13,21 +13,21 @@ from scipy import linalg
 from pgp.core.arrays import EPSILON, Array
 from pgp.core.limits import require_memory
 from pgp.inputs import Pairs, Rows, Stacked
-from pgp.plan.problem import Problem
+from pgp.plan.regression import Regression
 from pgp.terms import Term, total_mean
 
 
 def sample_function(
-    problem: Problem, new: Rows, draws: int, chains: int, seed: int
+    regression: Regression, new: Rows, draws: int, chains: int, seed: int
 ) -> tuple[xr.DataTree, Array]:
     """The trace of F at `new`, as the variable "F", and F's prior sd there."""
     import nutpie
     from nutpie.compiled_pyfunc import from_pyfunc
 
-    n, data = len(problem.rows), problem.data
-    rows = Stacked(problem.rows, new) if n else new
-    loadings = np.hstack([_loadings(term, rows) for term in problem.terms])
-    residual = data.y - total_mean(problem.components, problem.rows) - data.offsets()
+    n, data = len(regression.rows), regression.data
+    rows = Stacked(regression.rows, new) if n else new
+    loadings = np.hstack([_loadings(term, rows) for term in regression.terms])
+    residual = data.y - total_mean(regression.components, regression.rows) - data.offsets()
     sd = np.broadcast_to(data.noise_sd(), n)
     origin, axes = _subspace(loadings[:n][sd == 0], residual[sd == 0])
     design, target = loadings[:n][sd > 0] / sd[sd > 0, None], residual[sd > 0] / sd[sd > 0]
@@ -43,7 +43,7 @@ def sample_function(
     # Each row is one standard normal term of the density: a weight, a residual, or the spare.
     slope = np.vstack([directions, design @ directions, np.eye(1, len(stretch) + 1, len(stretch))])
     intercept = np.concatenate([origin, design @ origin - target, [0.0]])
-    base = total_mean(problem.components, new) + loadings[n:] @ origin
+    base = total_mean(regression.components, new) + loadings[n:] @ origin
     readout, size = loadings[n:] @ directions, slope.shape[1]
 
     def log_density(u: Array, **_: Any) -> tuple[float, Array]:
@@ -70,9 +70,9 @@ def sample_function(
 
 
 def _loadings(term: Term, rows: Rows) -> Array:
-    if term.is_basis:
+    if term.is_basis and not (term.centred and term.varies_by_group):
         features = term.features(rows) * term.scale(rows)
-        weights = term.group_weights(rows)
+        weights = term.group_weights(rows) if term.by else np.ones((len(rows), 1))
         if term.by:
             groups = rows.groups(term.by)
             weights = np.hstack(

@@ -24,6 +24,7 @@ class Kronecker(Structure):
     """
 
     name = "kronecker"
+    needs_equal_noise = True
 
     def __init__(self, term: Term, rows: Rows, grid: Grid) -> None:
         self.terms = (term,)

@@ -14,7 +14,7 @@ from pgp.covariance.vecchia.entries import NUMBER_PAIRS, REGRESS_ENTRIES
 from pgp.covariance.vecchia.radial import REGRESS_RADIAL
 from pgp.inputs import Pairs, Rows
 from pgp.kernels.base import RadialForm
-from pgp.terms import INDEPENDENT, Term, total_covariance
+from pgp.terms import Term, total_covariance
 
 _APART = 1e3  # lengthscales between groups, at which every profile is exactly zero
 
@@ -24,7 +24,7 @@ def radial_forms(terms: Sequence[Term], rows: Rows) -> list[RadialForm] | None:
     forms = []
     for term in terms:
         form = term.kernel.radial_form(rows)
-        if form is None or term.coupling != INDEPENDENT:
+        if form is None or term.centred:
             return None
         if term.by:
             columns = [*form.columns, rows.groups(term.by).codes]

@@ -5,25 +5,23 @@ import pandas as pd
 
 from pgp.fits.fit import Fit
 from pgp.fits.storage.functions import component_fingerprints
+from pgp.fits.storage.latents import latent_of, sampled_record
 from pgp.fits.storage.records import (
     Dispensable,
     Fingerprints,
     FitRecord,
     LatentRecord,
     ObservedRecord,
-    SampledRecord,
     StatisticsRecord,
     TableRecord,
 )
 from pgp.fits.trace import Trace
 from pgp.inputs import Table
 from pgp.plan.observations import Observations
-from pgp.plan.problem import Problem
-from pgp.plan.sites import GRID_VALUES, VALUES, WEIGHTS, LatentSite, ObservedSite, Piece
-from pgp.solvers.low_rank import Statistics
-
-_FORMS = {WEIGHTS: "weights", VALUES: "values", GRID_VALUES: "grid values"}
-_KINDS = {form: kind for kind, form in _FORMS.items()}
+from pgp.plan.regression import Regression
+from pgp.plan.sites import LatentSite, ObservedSite
+from pgp.plan.statistics import Statistics
+from pgp.terms import terms_of
 
 
 def to_record(fit: Fit) -> FitRecord:
@@ -31,22 +29,17 @@ def to_record(fit: Fit) -> FitRecord:
     site = fit.site
     common = (site.name, fit.components, _table_record(fit.table), fingerprints(fit))
     if isinstance(site, LatentSite):
-        sampled = (
-            SampledRecord(_FORMS[piece.kind], piece.indexes, piece.values, piece.nuggets)
-            for piece in site.pieces
-        )
+        sampled = (sampled_record(latent, site.terms) for latent in site.latents)
         return LatentRecord(*common, sampled=tuple(sampled))
-    data = site.problem.data
-    summary = site.problem.summary
+    data = site.data
+    lazy = site.regression.lazy_statistics
     return ObservedRecord(
         *common,
         y=data.y,
         sigma=data.sigma,
         offset=data.offset,
-        solver=site.problem.solver,
-        statistics=StatisticsRecord(summary.triangle, summary.rows, summary.logdet)
-        if summary
-        else None,
+        solver=site.regression.solver,
+        statistics=StatisticsRecord(lazy.triangle, lazy.rows, lazy.logdet) if lazy else None,
     )
 
 
@@ -54,20 +47,17 @@ def from_record(record: FitRecord, trace: Trace) -> Fit:
     """The inverse of `to_record`."""
     table = _table(record.table)
     if isinstance(record, LatentRecord):
-        terms = tuple(term for component in record.components for term in component.terms(table))
-        pieces = tuple(
-            Piece(kind=_KINDS[s.form], indexes=s.terms, values=s.values, nuggets=s.nuggets)
-            for s in record.sampled
-        )
-        return Fit(LatentSite(record.name, record.components, table, terms, pieces), trace)
+        terms = terms_of(record.components, table)
+        latents = tuple(latent_of(sampled, terms, table) for sampled in record.sampled)
+        return Fit(LatentSite(record.name, record.components, table, terms, latents), trace)
     assert isinstance(record, ObservedRecord)
     data = Observations(
         table=table, y=record.y, sigma=record.sigma, offset=record.offset, kept=None
     )
     saved = record.statistics
-    summary = Statistics(saved.triangle, saved.rows, saved.logdet) if saved else None
-    problem = Problem(record.components, data, record.solver, summary)
-    return Fit(ObservedSite(record.name, problem), trace)
+    lazy = Statistics(saved.triangle, saved.rows, saved.logdet) if saved else None
+    regression = Regression(record.components, data, record.solver, lazy)
+    return Fit(ObservedSite(record.name, regression), trace)
 
 
 def fingerprints(fit: Fit) -> Fingerprints:

@@ -1,0 +1,224 @@
+"""Repeated inputs, merged exactly: the inner covariance sees each cell's weighted mean."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from pgp.core.arrays import Array, Value, is_tensor, namespace, spread, take
+from pgp.covariance import noise_free
+from pgp.covariance.base import (
+    Cost,
+    Covariance,
+    Factor,
+    Names,
+    Reparameterised,
+    Simulator,
+    Wrapper,
+)
+from pgp.covariance.cells import Cells
+from pgp.inputs import Rows
+
+
+class Repeats(Wrapper):
+    """A covariance on distinct inputs in an order of its own, seen as one on all the rows."""
+
+    def __init__(self, inner: Covariance, cells: Cells, rows: Rows) -> None:
+        super().__init__(inner, inner.terms, rows)
+        self.cells = cells
+
+    @property
+    def root_size(self) -> int:  # type: ignore[override]
+        """The inner root's."""
+        return self.inner.root_size
+
+    def cost(self, columns: int = 1) -> Cost:
+        return self.inner.cost(columns)
+
+    def factor(self, noise: Value) -> Factor:
+        return (MergedFactor if self.cells.repeated else SortedFactor)(self, noise)
+
+    def nullity(self, exact: Array) -> int:
+        return int(exact.sum()) - len(np.unique(self.cells.of_row[exact]))
+
+    def root_times(self, white: Value) -> Value:
+        return take(self.inner.root_times(white), self.cells.scatter)
+
+    def draw(self, n: int, rng: np.random.Generator) -> Array:
+        return take(self.inner.draw(n, rng), self.cells.scatter)
+
+    @property
+    def latents(self) -> tuple[Covariance, ...]:
+        return self.inner.latents
+
+    def from_latents(self, latents: Sequence[Value]) -> Value:
+        return take(self.inner.from_latents(latents), self.cells.scatter)
+
+    @property
+    def white_size(self) -> int:
+        return self.inner.white_size
+
+    def reparameterise(self, pseudo: Value, noise: Value, white: Value) -> Reparameterised:
+        cells = self.cells
+        if cells.repeated:
+            precision = spread(1 / noise, len(self.rows))
+            merged = 1 / cells.total(precision)
+            inner = self.inner.reparameterise(
+                cells.total(precision * pseudo) * merged, merged, white
+            )
+        else:
+            inner = self.inner.reparameterise(
+                take(pseudo, cells.gather), take(noise, cells.gather), white
+            )
+        return Reparameterised(take(inner.values, cells.scatter), inner.latents, inner.log_density)
+
+
+class SortedFactor(Factor):
+    """No input is repeated, so the rows are only put in the inner covariance's order."""
+
+    def __init__(self, covariance: Repeats, noise: Value) -> None:
+        self.covariance = covariance
+        self.noise = noise
+        self.cells = covariance.cells
+        self.inner = covariance.inner.factor(self._cell_noise())
+        self.nullity = self.inner.nullity
+
+    def _cell_noise(self) -> Value:
+        return take(self.noise, self.cells.gather)
+
+    def means(self, values: Value) -> Value:
+        """Each cell's mean of (rows, m) values."""
+        return take(values, self.cells.gather)
+
+    @property
+    def logdet(self) -> Value:  # type: ignore[override]
+        """log |S|."""
+        return self.inner.logdet
+
+    @property
+    def least_pivot(self) -> float:  # type: ignore[override]
+        """The inner factor's."""
+        return self.inner.least_pivot
+
+    def solve(self, values: Value) -> Value:
+        return take(self.inner.solve(self.means(values)), self.cells.scatter)
+
+    def quadratic(self, residual: Value) -> Value:
+        return self.inner.quadratic(self.means(residual))
+
+    def deviance(self, residual: Value) -> Value:
+        return self.inner.deviance(self.means(residual))
+
+    def gram(self, design: Value | sparse.csr_array) -> Value:
+        return self.inner.gram(self.means(design))
+
+    def whiten(self, values: Array) -> Array:
+        return self.inner.whiten(self.means(values))
+
+    def outside_range(self, values: Value) -> Value:
+        return self.inner.outside_range(self.means(values))
+
+    def tolerance(self, residual: Array) -> float:
+        return self.inner.tolerance(self.means(residual[:, None])[:, 0])
+
+    def inverse_diagonal(self) -> Array:
+        return take(self.inner.inverse_diagonal(), self.cells.scatter)
+
+    def inverse_blocks(self, groups: Sequence[Array]) -> Iterator[Array]:
+        return self.inner.inverse_blocks([self.cells.of_row[group] for group in groups])
+
+    def mean(self, new: Rows, names: Names, values: Array) -> Array:
+        return self.inner.mean(new, names, self.means(values))
+
+    def variance(self, new: Rows, names: Names) -> Array:
+        return self.inner.variance(new, names)
+
+    def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
+        return self.inner.cross_covariance(new, names, others)
+
+    def draw(self, new: Rows, names: Names, values: Array, simulate: Simulator) -> dict[str, Array]:
+        return self.inner.draw(new, names, self.means(values), simulate)
+
+
+class MergedFactor(SortedFactor):
+    """Data split into cell means, which the inner factor sees, and independent scatter."""
+
+    def __init__(self, covariance: Repeats, noise: Value) -> None:
+        self.weighting = noise_free.Weighting(covariance.cells, noise)
+        super().__init__(covariance, noise)
+        self.nullity += self.weighting.nullity
+
+    def _cell_noise(self) -> Value:
+        return self.weighting.cell_noise
+
+    def means(self, values: Value) -> Value:
+        # Measuring from the cell's first row keeps equal values exactly equal to their mean.
+        cells = self.cells
+        first = values[cells.first]
+        share = self.weighting.share if values.ndim == 1 else self.weighting.share[:, None]
+        return first + cells.total(share * (values - first[cells.of_row]))
+
+    def _scatter(self, values: Value) -> Value:
+        return values - self.means(values)[self.cells.of_row]
+
+    def _scatter_quadratic(self, residual: Value) -> Value:
+        return (self.weighting.precision * self._scatter(residual) ** 2).sum()
+
+    @property
+    def logdet(self) -> Value:  # type: ignore[override]
+        """log |S|."""
+        return self.inner.logdet + self.weighting.logdet
+
+    def solve(self, values: Value) -> Value:
+        weighting = self.weighting
+        solved = self.inner.solve(self.means(values))
+        scatter = self._scatter(values) * weighting.precision[:, None]
+        if weighting.exact.any():  # a noise-free row balances the noisy rows of its cell
+            solved = solved - self.cells.total(scatter)
+        return scatter + weighting.share[:, None] * solved[self.cells.of_row]
+
+    def quadratic(self, residual: Value) -> Value:
+        return super().quadratic(residual) + self._scatter_quadratic(residual)
+
+    def deviance(self, residual: Value) -> Value:
+        within = self.weighting.logdet + self._scatter_quadratic(residual)
+        return super().deviance(residual) + within
+
+    def gram(self, design: Value | sparse.csr_array) -> Value:
+        cells = self.cells
+        if not is_tensor(design) and not abs(design - design[cells.first[cells.of_row]]).sum():
+            return self.inner.gram(design[cells.first])
+        design = design.toarray() if isinstance(design, sparse.csr_array) else design
+        scatter = self._scatter(design)
+        weighted = scatter * self.weighting.precision[:, None]
+        return self.inner.gram(self.means(design)) + namespace(weighted).dot(scatter.T, weighted)
+
+    def whiten(self, values: Array) -> Array:
+        scatter = self._scatter(values) * np.sqrt(self.weighting.precision)[:, None]
+        return np.vstack([super().whiten(values), scatter])
+
+    def outside_range(self, values: Value) -> Value:
+        """For repeats without noise, these coordinates are the rows themselves."""
+        unequal = self._scatter(values) * self.weighting.exact[:, None]
+        if not self.inner.nullity:
+            return unequal
+        return np.vstack([unequal, super().outside_range(values)])
+
+    def inverse_diagonal(self) -> Array:
+        share = self.weighting.share
+        precision = self.weighting.precision
+        others = self.cells.total(precision)[self.cells.of_row] - precision
+        between = self.inner.inverse_diagonal()[self.cells.of_row]
+        return (1 - share) ** 2 * precision + share**2 * (others + between)
+
+    def inverse_blocks(self, groups: Sequence[Array]) -> Iterator[Array]:
+        distinct = [np.unique(self.cells.of_row[group], return_inverse=True) for group in groups]
+        totals = self.cells.total(self.weighting.precision)
+        blocks = self.inner.inverse_blocks([cells for cells, _ in distinct])
+        for group, (cells, at), between in zip(groups, distinct, blocks, strict=True):
+            share = self.weighting.share[group]
+            precision = self.weighting.precision[group]
+            cross = np.outer(share, precision)
+            within = np.outer(share * totals[cells[at]], share) - cross - cross.T
+            between = np.outer(share, share) * between[np.ix_(at, at)]
+            yield np.diag(precision) + (at[:, None] == at) * within + between

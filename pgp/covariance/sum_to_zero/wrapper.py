@@ -1,0 +1,202 @@
+"""The covariance of centred groups: that of independent ones, less their averages."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from pgp.core.arrays import Array, Value, is_tensor, join, slices
+from pgp.covariance.base import Cost, Covariance, Factor, Names, Wrapper
+from pgp.covariance.low_rank.columns import Columns
+from pgp.covariance.low_rank.woodbury import Woodbury, block_diagonal
+from pgp.covariance.sum_to_zero.average import Average
+from pgp.covariance.sum_to_zero.root import Roots
+from pgp.inputs import Pairs, Rows
+from pgp.parameters.binding import Bind
+from pgp.terms import Term, total_covariance
+
+_NUGGET = 1e-8  # of the variance, since centred values on a complete panel are exactly singular
+
+
+class SumToZero(Wrapper):
+    """`inner` has the same `terms`, but with those that are centred made independent."""
+
+    def __init__(self, inner: Covariance, terms: Sequence[Term], rows: Rows, roots: Roots) -> None:
+        super().__init__(inner, terms, rows)
+        self.averages = {
+            k: Average(term, rows)
+            for k, (term, own) in enumerate(zip(terms, inner.terms, strict=True))
+            if term.centred and not own.centred
+        }
+        self.rank = sum(average.width for average in self.averages.values())
+        self.reason = f"{inner.reason}, less their average, of rank {self.rank:,}"
+        self._roots = roots
+        self._declared = self.terms
+        self._bind: Bind | None = None
+        self._layouts: list[Covariance] = []
+
+    def bind(self, bind: Bind) -> Self:
+        bound = super().bind(bind)
+        bound._bind = bind
+        return bound
+
+    def cost(self, columns: int = 1) -> Cost:
+        n = float(len(self.rows))
+        k = float(self.rank)
+        own = Cost(10 * k**3 + 1e5 + n * k * (3 * k + 6 * columns + 40), 8 * k**2 + 5 * n * k)
+        return own + self.inner.cost(self.rank + columns)
+
+    def factor(self, noise: Value) -> Factor:
+        inner = self.inner.factor(noise)
+        design = join([a.design(self.terms[k]) for k, a in self.averages.items()], axis=1)
+        prior = block_diagonal([a.prior(self.terms[k]) for k, a in self.averages.items()])
+        if any(map(is_tensor, (noise, inner.logdet, design, prior))):
+            return graphs(self, inner, design, prior)
+        return CentredFactor(self, inner, design, prior)
+
+    def nullity(self, exact: Array) -> int:
+        return self.inner.nullity(exact)
+
+    def suits_exact_rows(self, exact: Array) -> bool:
+        """Not if they hold every group of a family at one input, since those sum to zero."""
+        return not any(a.is_complete(self.terms[k], exact) for k, a in self.averages.items())
+
+    @property
+    def _term_roots(self) -> list[Covariance]:
+        """Laid out only when needed, since all groups at all inputs may be far more than the rows."""
+        if not self._layouts:
+            self._layouts.extend(self._roots([term], self.rows) for term in self._declared)
+        return [root.bind(self._bind) if self._bind else root for root in self._layouts]
+
+    @property
+    def root_size(self) -> int:  # type: ignore[override]
+        """The columns of each term's root in turn."""
+        return sum(root.root_size for root in self._term_roots)
+
+    def root_times(self, white: Value) -> Value:
+        roots = self._term_roots
+        places = slices([root.root_size for root in roots])
+        values = [root.root_times(white[at]) for root, at in zip(roots, places, strict=True)]
+        return sum(values[1:], values[0])
+
+    def draw(self, n: int, rng: np.random.Generator) -> Array:
+        return np.sum([root.draw(n, rng) for root in self._term_roots], axis=0)
+
+    def nuggets(self) -> Value:
+        return _NUGGET * total_covariance(self.inner.terms, Pairs.diagonal(self.rows))
+
+
+def graphs(covariance: Covariance, inner: Factor, design: Value, prior: Value) -> Factor:
+    """The factor that works on tensors."""
+    columns = (
+        Columns(design) if is_tensor(design) else Columns.conditioned(sparse.csr_array(design))
+    )
+    return Woodbury(covariance, inner, columns, prior)
+
+
+class CentredFactor(Factor):
+    """With the whitened design as QT, the data's coordinates along Q have covariance I + TCTᵀ."""
+
+    covariance: SumToZero
+
+    def __init__(self, covariance: SumToZero, inner: Factor, design: Array, prior: Array) -> None:
+        self.covariance = covariance
+        self.noise = inner.noise
+        self.inner = inner
+        self.design = design
+        self.prior = prior
+        self.nullity = inner.nullity
+        self.logdet = np.inf
+        if not np.isfinite(inner.logdet) or self._constrains_averages():
+            return
+        self.span, compressed = np.linalg.qr(inner.whiten(design))
+        variances, directions = np.linalg.eigh(compressed @ prior @ compressed.T)
+        variances += 1.0
+        self.least_pivot = inner.least_pivot * min(1.0, variances[0])
+        if variances[0] > 0:
+            self.logdet = inner.logdet + np.log(variances).sum()
+            self.whitener = directions.T / np.sqrt(variances)[:, None]
+            self.white_design = self.whitener @ compressed
+
+    def _constrains_averages(self) -> bool:
+        outside = self.inner.outside_range(self.design) if self.inner.nullity else np.zeros(0)
+        return bool(np.abs(outside).max(initial=0) > 1e-12 * np.abs(self.design).max())
+
+    @cached_property
+    def _graphs(self) -> Factor:
+        return graphs(self.covariance, self.inner, self.design, self.prior)
+
+    @cached_property
+    def _spread(self) -> Array:
+        """M, where S⁻¹ = S₀⁻¹ − S₀⁻¹D M DᵀS₀⁻¹."""
+        gain = self.white_design @ self.prior
+        return self.prior - gain.T @ gain
+
+    def _dual(self, values: Array) -> Array:
+        """DᵀS⁻¹B."""
+        return self.white_design.T @ (self.whitener @ (self.span.T @ self.inner.whiten(values)))
+
+    def solve(self, values: Value) -> Value:
+        if is_tensor(values):
+            return self._graphs.solve(values)
+        return self.inner.solve(values - self.design @ (self.prior @ self._dual(values)))
+
+    def quadratic(self, residual: Value) -> Value:
+        if is_tensor(residual):
+            return self._graphs.quadratic(residual)
+        return (self.whiten(residual[:, None]) ** 2).sum()
+
+    def whiten(self, values: Array) -> Array:
+        white = self.inner.whiten(values)
+        along = self.span.T @ white
+        return np.vstack([white - self.span @ along, self.whitener @ along])
+
+    def outside_range(self, values: Value) -> Value:
+        return self.inner.outside_range(values)
+
+    def tolerance(self, residual: Array) -> float:
+        return self.inner.tolerance(residual)
+
+    def inverse_diagonal(self) -> Array:
+        solved = self.inner.solve(self.design)
+        return self.inner.inverse_diagonal() - ((solved @ self._spread) * solved).sum(axis=1)
+
+    def inverse_blocks(self, groups: Sequence[Array]) -> Iterator[Array]:
+        solved = self.inner.solve(self.design)
+        for group, inner in zip(groups, self.inner.inverse_blocks(groups), strict=True):
+            yield inner - solved[group] @ self._spread @ solved[group].T
+
+    def mean(self, new: Rows, names: Names, values: Array) -> Array:
+        if self._varies(names):
+            return super().mean(new, names, values)
+        dual = self._dual(values)
+        left = values - self.design @ (self.prior @ dual)
+        return self.inner.mean(new, names, left) + self._cross(new, names) @ dual
+
+    def variance(self, new: Rows, names: Names) -> Array:
+        if self._varies(names):
+            return super().variance(new, names)
+        diagonal = Pairs.diagonal(new)
+        centring = total_covariance(self.terms_of(names), diagonal)
+        centring = centring - total_covariance(self.inner.terms_of(names), diagonal)
+        through_inner = self.inner.mean(new, names, self.design)
+        cross = self._cross(new, names)
+        white = (cross - through_inner @ self.prior) @ self.white_design.T
+        restored = (through_inner * (through_inner @ self.prior - 2 * cross)).sum(axis=1)
+        return self.inner.variance(new, names) + centring + restored - (white**2).sum(axis=1)
+
+    def _varies(self, names: Names) -> bool:
+        return any(term.centred and term.varies_by_group for term in self.terms_of(names))
+
+    def _cross(self, new: Rows, names: Names) -> Array:
+        terms = self.covariance.terms
+        return np.hstack(
+            [
+                average.cross(terms[k], new)
+                if terms[k].name in names
+                else np.zeros((len(new), average.width))
+                for k, average in self.covariance.averages.items()
+            ]
+        )

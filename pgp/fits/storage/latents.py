@@ -1,0 +1,58 @@
+"""Sampled values in the order of the table's rows, so that a file depends on no structure."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pgp.core.arrays import Value, ndim
+from pgp.covariance.base import Structure
+from pgp.covariance.kronecker import Kronecker
+from pgp.covariance.low_rank import Features
+from pgp.covariance.sum_to_zero import Support
+from pgp.fits.storage.records import SampledRecord
+from pgp.inputs import Rows
+from pgp.plan.planner import Planner
+from pgp.plan.sites import Latent
+from pgp.terms import Term
+
+
+def sampled_record(latent: Latent, terms: Sequence[Term]) -> SampledRecord:
+    """The record of one latent, among a site's `terms`."""
+    covariance = latent.covariance
+    tokens = [term.token for term in terms]
+    positions = tuple(tokens.index(term.token) for term in covariance.terms)
+    if isinstance(covariance, Features):
+        weights = latent.values.reshape((covariance.groups, covariance.functions))
+        return SampledRecord("weights", positions, weights, np.zeros(0))
+
+    def by_row(values: Value) -> Value:
+        reordered = isinstance(covariance, Structure) and ndim(values)
+        return values[covariance.cells.of_row] if reordered else values
+
+    assert latent.nuggets is not None
+    if isinstance(covariance, Kronecker):
+        return SampledRecord("grid values", positions, by_row(latent.values), latent.nuggets)
+    form = "centred values" if any(term.centred for term in covariance.terms) else "values"
+    return SampledRecord(form, positions, by_row(latent.values), by_row(latent.nuggets))
+
+
+def latent_of(record: SampledRecord, terms: Sequence[Term], rows: Rows) -> Latent:
+    """The inverse of `sampled_record`."""
+    own = [terms[position] for position in record.terms]
+    if record.form == "weights":
+        return Latent(Features(own[0], rows), record.values, None)
+    before_centring = own[0].centred and record.form != "centred values"
+    if before_centring:
+        rows = Support(own, rows).rows
+        own = [term.independent() for term in own]
+    if record.form == "grid values":
+        (grid,) = Planner(own, rows, np.zeros(len(rows)), "kronecker").whole().latents
+        assert isinstance(grid, Structure)
+        return Latent(grid, record.values[grid.cells.first], record.nuggets, before_centring)
+    (covariance,) = Planner(own, rows, None).whole().latents
+
+    def by_cell(values: Value) -> Value:
+        reordered = isinstance(covariance, Structure) and ndim(values)
+        return values[covariance.cells.first] if reordered else values
+
+    return Latent(covariance, by_cell(record.values), by_cell(record.nuggets), before_centring)

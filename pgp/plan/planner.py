@@ -1,0 +1,263 @@
+"""Terms and rows → the cheapest exact `Covariance`, or the one that was asked for."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from pgp.core.arrays import Array
+from pgp.core.limits import CHUNK_ENTRIES, memory_limit, require_memory
+from pgp.covariance.base import Cost, Covariance, Structure
+from pgp.covariance.blocks import Blocks
+from pgp.covariance.dense import Dense
+from pgp.covariance.kronecker import Kronecker
+from pgp.covariance.low_rank import Design, Features, LowRank, design_for
+from pgp.covariance.repeats import Repeats
+from pgp.covariance.state_space import StateSpace
+from pgp.covariance.sum_to_zero import Centred, SumToZero
+from pgp.covariance.zero import Zero
+from pgp.errors import InputError
+from pgp.inputs import Rows
+from pgp.parameters.binding import Bind, unchanged
+from pgp.terms import Term
+
+STRUCTURES: tuple[type[Structure], ...] = (Dense, Blocks, StateSpace, Kronecker)
+SOLVERS = ("auto", "low_rank", *(structure.name for structure in STRUCTURES))
+WAYS_OUT = (
+    "Ways out: for scattered points, solver=pgp.Vecchia(); approximate the kernels with "
+    "f.in_weight_space(domain), or bases.RandomFourier or bases.Nystrom; use Matérn kernels on one "
+    "column, a complete grid, or independent groups (by=), which are exact and fast; or use fewer "
+    "points."
+)
+
+_NARROW = 300  # weights, up to which no structure is worth looking for
+_EQUAL_NOISE_HANDICAP = 30  # how much more slowly a sampler mixes when a grid forces equal noise
+
+
+class ApproximateSolver(Protocol):
+    """An approximation that a user asked for."""
+
+    def structure(self, terms: Sequence[Term], rows: Rows, typical: Bind) -> Structure:
+        """The terms approximated together, laid out for the hyperparameters that `typical` gives."""
+
+
+type Solver = str | ApproximateSolver
+
+
+def checked_solver(solver: object) -> Solver:
+    """`solver`, if it names or is one."""
+    if not (solver in SOLVERS if isinstance(solver, str) else hasattr(solver, "structure")):
+        raise InputError(
+            f"solver={solver!r} is unknown. Choose one of {list(SOLVERS)}, or an approximation "
+            "such as pgp.Vecchia(neighbours=30)."
+        )
+    return solver  # type: ignore[return-value]
+
+
+class Planner:
+    """The ways to lay out the sum of `terms` on `rows`.
+
+    `precisions` are as in `Structure.offers`. With `any_noise`, the noise is a stand-in that can be
+    made equal if a structure needs that.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        rows: Rows,
+        precisions: Array | None,
+        solver: Solver = "auto",
+        typical: Bind = unchanged,
+        any_noise: bool = False,
+    ) -> None:
+        self.terms = tuple(terms)
+        self.rows = rows
+        self.precisions = precisions
+        self.solver = checked_solver(solver)
+        self.typical = typical
+        self.any_noise = any_noise
+        self.noise_free = precisions is not None and bool(np.isinf(precisions).any())
+        self._designs: dict[object, Design] = {}
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        """The cheapest covariance that fits in memory, or the one that `solver` names."""
+        self.require_memory()
+        return self.cheapest
+
+    def require_memory(self) -> None:
+        """Raise if no covariance fits in memory."""
+        what = f"Solving {len(self.rows):,} points with the {self.cheapest.name} solver"
+        require_memory(self.cost(self.cheapest).entries, what, WAYS_OUT)
+
+    @cached_property
+    def cheapest(self) -> Covariance:
+        """Like `covariance`, but where none fits in memory, the one that comes closest."""
+        return self._chosen(self._named())
+
+    def whole(self) -> Covariance:
+        """The cheapest covariance in which one structure holds all the terms."""
+        if not isinstance(self.solver, str):
+            independent = [term.independent() for term in self.terms]
+            return self._on_rows(self.solver.structure(independent, self.rows, self.typical))
+        offers = (offer for offer in self._structures() if len(offer.terms) == len(self.terms))
+        return self._chosen(self._on_rows(o) for o in offers if self.solver in ("auto", o.name))
+
+    def applies(self) -> bool:
+        """Whether the solver that was asked for does."""
+        return next(self._named(), None) is not None
+
+    @cached_property
+    def plain(self) -> Covariance | None:
+        """One dense matrix, which copes with any singular covariance, if it fits in memory."""
+        return self._if_it_fits(self._plain()) if isinstance(self.solver, str) else None
+
+    @cached_property
+    def features_apart(self) -> Covariance | None:
+        """The best with all finite terms in weight space, where they cannot swamp the noise."""
+        if not isinstance(self.solver, str):
+            return None
+        return self._if_it_fits(self._best(o for o in self._options() if not holds_features(o)))
+
+    def compresses(self, covariance: Covariance) -> bool:
+        """Whether the covariance needs the data only through K × K statistics."""
+        if not isinstance(covariance, LowRank) or covariance.inner.terms or self.precisions is None:
+            return False
+        return covariance.fixed and (not self.noise_free or bool(np.isinf(self.precisions).all()))
+
+    def cost(self, covariance: Covariance) -> Cost:
+        """What a gradient costs."""
+        cost = covariance.cost()
+        if not self.compresses(covariance):
+            return cost
+        assert isinstance(covariance, LowRank)
+        n = float(len(self.rows))
+        k = float(covariance.rank)
+        weights = covariance.weights_cost()
+        # The one pass over the data is shared by some thousand gradients.
+        return weights + Cost(n * k**2 / 1000, min(4 * n * k, 8 * CHUNK_ENTRIES))
+
+    def _named(self) -> Iterator[Covariance]:
+        if not len(self.rows):
+            yield Zero(self.rows, self.terms)
+        elif not isinstance(self.solver, str):
+            yield self._approximate(self.solver)
+        elif self.solver == "dense":
+            yield self._plain()
+        else:
+            yield from (
+                option for option in self._options() if self.solver in ("auto", option.name)
+            )
+
+    def _options(self) -> Iterator[Covariance]:
+        weights = self._joined(Zero(self.rows))
+        finite = all(term.kernel.finite for term in self.terms)
+        if isinstance(weights, LowRank):
+            yield weights
+            narrow = weights.rank <= _NARROW or not any(term.by for term in self.terms)
+            settled = finite and narrow and (self.noise_free or weights.rank < len(self.rows))
+            if self.solver == "low_rank" or (self.solver == "auto" and settled):
+                return  # looking further would sort all the rows for nothing
+        for structure in self._structures():
+            if option := self._joined(self._on_rows(structure)):
+                yield option
+
+    def _structures(self) -> Iterator[Structure]:
+        independent = [term.independent() for term in self.terms]
+        centred = any(term.centred for term in self.terms)
+        for kind in STRUCTURES:
+            equal = self.any_noise and kind.needs_equal_noise
+            precisions = np.ones(len(self.rows)) if equal else self.precisions
+            yield from kind.offers(self.terms, self.rows, precisions)
+            if centred and kind is not Dense:
+                offers = kind.offers(independent, self.rows, precisions)
+                yield from (offer for offer in offers if set(offer.terms) - set(self.terms))
+
+    def _on_rows(self, structure: Structure) -> Covariance:
+        """The structure on all the rows, with its terms centred as they were declared."""
+        covariance = Repeats(structure, structure.cells, self.rows)
+        declared = {term.token: term for term in self.terms}
+        terms = [declared[term.token] for term in structure.terms]
+        if all(a.centred == b.centred for a, b in zip(terms, structure.terms, strict=True)):
+            return covariance
+        return SumToZero(covariance, terms, self.rows, root_of)
+
+    def _joined(self, inner: Covariance) -> Covariance | None:
+        """`inner` with every other term in weight space."""
+        held = {term.token for term in inner.terms}
+        others = [term for term in self.terms if term.token not in held]
+        for term in others:
+            if term.token not in self._designs:
+                self._designs[term.token] = design_for(term, self.rows)
+        designs = [self._designs[term.token] for term in others]
+        covariance = LowRank(inner, designs, self.rows) if designs else inner
+        if self.noise_free and not covariance.suits_exact_rows(np.isinf(self.precisions)):
+            return None
+        return covariance
+
+    def _plain(self) -> Covariance:
+        return self._on_rows(Dense(self.terms, self.rows))
+
+    def _approximate(self, solver: ApproximateSolver) -> Covariance:
+        """Terms of low rank stay exact, and the rest are approximated together."""
+        kernels = [term for term in self.terms if not term.kernel.finite]
+        sizes = [len(term.cells(self.rows)[0]) for term in kernels] if len(kernels) > 1 else []
+        small = [
+            t for t, n in zip(kernels, sizes, strict=False) if n <= min(_NARROW, max(sizes) / 10)
+        ]
+        terms = [term.independent() for term in kernels if term not in small]
+        inner = (
+            self._on_rows(solver.structure(terms, self.rows, self.typical))
+            if terms
+            else Zero(self.rows)
+        )
+        covariance = self._joined(inner)
+        if covariance is None:
+            raise InputError(f"{solver!r} needs noise in every row of this model. Use sigma > 0.")
+        return covariance
+
+    def _if_it_fits(self, covariance: Covariance | None) -> Covariance | None:
+        fits = covariance is not None and 8 * self.cost(covariance).entries <= memory_limit()
+        return covariance if fits else None
+
+    def _chosen(self, options: Iterable[Covariance]) -> Covariance:
+        best = self._best(options)
+        if best is None:
+            raise InputError(
+                f"The {self.solver} solver does not apply to this GP and these data. Use "
+                "solver='auto', and see f.plan(x) for what it picks."
+            )
+        return best
+
+    def _best(self, options: Iterable[Covariance]) -> Covariance | None:
+        def rank(covariance: Covariance) -> tuple[float, float]:
+            cost = self.cost(covariance)
+            flops = cost.flops
+            if holds_features(covariance):  # that loses digits, so it must save a good deal
+                flops = 4 * flops + 1e6
+            if self.any_noise and covariance.needs_equal_noise:
+                flops *= _EQUAL_NOISE_HANDICAP
+            return max(8 * cost.entries, memory_limit()), flops
+
+        return min(options, key=rank, default=None)
+
+
+def holds_features(covariance: Covariance) -> bool:
+    """Whether a finite term is within a structure, where large features can swamp the noise."""
+    inner = covariance.inner if isinstance(covariance, LowRank) else covariance
+    return any(term.kernel.finite for term in inner.terms)
+
+
+def root_of(
+    terms: Sequence[Term], rows: Rows, solver: Solver = "auto", typical: Bind = unchanged
+) -> Covariance:
+    """The cheapest covariance whose root draws the sum of `terms`, all in one structure.
+
+    They are one finite term, or any others that are centred alike.
+    """
+    if terms[0].kernel.finite and len(terms) == 1:
+        return Features(terms[0], rows)
+    if terms[0].centred:
+        return Centred(terms, rows, lambda free, support: root_of(free, support, solver, typical))
+    return Planner(terms, rows, np.zeros(len(rows)), solver, typical).whole()

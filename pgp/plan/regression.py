@@ -1,0 +1,147 @@
+"""Components with Gaussian data, and the covariance that solves them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace, ndim
+from pgp.covariance.base import Covariance, Factor
+from pgp.covariance.low_rank import LowRank
+from pgp.errors import InputError
+from pgp.parameters.binding import Bind, unchanged
+from pgp.plan.observations import Observations
+from pgp.plan.planner import Planner, Solver
+from pgp.plan.statistics import Statistics
+from pgp.terms import Component, terms_of
+
+
+@dataclass(frozen=True)
+class System:
+    """residual ~ N(0, covariance + noise): the data themselves, or a few rows that stand for them."""
+
+    covariance: Covariance
+    noise: Value
+    residual: Value
+    size: int
+    """The number of observations."""
+    logdet: Value | float = 0.0
+    """What the rows that were rotated away, and any rescaling, add to the log determinant."""
+
+    @cached_property
+    def factor(self) -> Factor:
+        """The covariance and noise, factorised."""
+        return self.covariance.factor(self.noise)
+
+    def log_density(self) -> Value:
+        """That of the data, on their support if that is a subspace."""
+        rank = self.size - self.factor.nullity
+        return -0.5 * (self.factor.deviance(self.residual) + (rank * LOG_2PI + self.logdet))
+
+
+@dataclass
+class Regression:
+    """y = F + offset + Gaussian noise. Hyperparameters may be tensors."""
+
+    components: tuple[Component, ...]
+    data: Observations
+    solver: Solver = "auto"
+    lazy_statistics: Statistics | None = None
+    """For data that are not in memory: their statistics. `data` then holds only a sample."""
+    typical: Bind = field(default=unchanged, repr=False)
+    """Gives the numbers for which an approximation is laid out."""
+
+    def __post_init__(self) -> None:
+        self.rows = self.data.table
+        self.terms = terms_of(self.components, self.rows)
+        self.planner = Planner(
+            self.terms, self.rows, self.data.precisions(), self.solver, self.typical
+        )
+        self._rotated: dict[Covariance, tuple[Statistics, LowRank]] = {}
+
+    @property
+    def size(self) -> int:
+        """The number of observations."""
+        return self.lazy_statistics.rows if self.lazy_statistics else len(self.rows)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether the rows themselves are at hand."""
+        return self.lazy_statistics is None
+
+    @property
+    def observed(self) -> Array:
+        """What the model's variable holds: y, or else its statistics."""
+        return self.lazy_statistics.responses if self.lazy_statistics else self.data.y
+
+    def require_rows(self, what: str) -> None:
+        """Raise if only the statistics of the data are at hand."""
+        if not self.in_memory:
+            raise InputError(
+                f"{what} needs the rows, and Dask data are kept only as statistics. Predict at a "
+                "sample of the rows and compare with their y, or fit a sample in memory."
+            )
+
+    def compresses(self, covariance: Covariance) -> bool:
+        """Whether the data are reduced once, so that nothing after that depends on N."""
+        by_row = any(is_tensor(shift) and ndim(shift) for shift in self._shifts)
+        return self.planner.compresses(covariance) and not by_row
+
+    def on_rows(
+        self, covariance: Covariance, bind: Bind = unchanged, y: Value | None = None
+    ) -> System:
+        """The system on the data's own rows, for `y` or by default the one observed."""
+        components, data = bind((self.components, self.data))
+        residual = data.y if y is None else y
+        for shift in shifts(components, data):
+            residual = residual - shift if is_tensor(shift) or np.any(shift) else residual
+        noise = namespace(sd := data.noise_sd()).square(sd)
+        return System(covariance.bind(bind), noise, residual, len(self.rows))
+
+    def system(
+        self, covariance: Covariance, bind: Bind = unchanged, y: Value | None = None
+    ) -> System:
+        """Like `on_rows`, but on K + 2 rows where the data can be reduced to those."""
+        if self.in_memory and (is_tensor(y) or not self.compresses(covariance)):
+            return self.on_rows(covariance, bind, y)
+        assert isinstance(covariance, LowRank)
+        statistics, rotated = self._reduced(covariance, y if self.in_memory else None)
+        components, data = bind((self.components, self.data))
+        declared = zip((*(c.mean for c in components), data.offset), self._shifts, strict=True)
+        shift = sum((value for value, at_rows in declared if not ndim(at_rows)), 0.0)
+        responses = statistics.responses if y is None or self.in_memory else y
+        residual = responses - shift * statistics.ones
+        if self.planner.noise_free:
+            return System(rotated.bind(bind), np.zeros(()), residual, len(rotated.rows))
+        sd = data.noise_sd()
+        noise = np.ones(()) if ndim(sd) else namespace(sd).square(sd)
+        left_out = statistics.rows - len(rotated.rows)
+        logdet = statistics.logdet + left_out * namespace(noise).log(noise)
+        return System(rotated.bind(bind), noise, residual, statistics.rows, logdet)
+
+    def statistics(self, covariance: LowRank, y: Array | None = None) -> Statistics:
+        """Those of y, or of other responses, less the shifts that are fixed by row."""
+        y = (self.data.y if y is None else y) - sum(shift for shift in self._shifts if ndim(shift))
+        sd = self.data.noise_sd()
+        return Statistics.of(
+            covariance, y, sd if ndim(sd) and not self.planner.noise_free else None
+        )
+
+    def _reduced(self, covariance: LowRank, y: Array | None) -> tuple[Statistics, LowRank]:
+        if y is not None:
+            statistics = self.statistics(covariance, y)
+            return statistics, statistics.covariance(covariance)
+        if covariance not in self._rotated:
+            statistics = self.lazy_statistics or self.statistics(covariance)
+            self._rotated[covariance] = statistics, statistics.covariance(covariance)
+        return self._rotated[covariance]
+
+    @cached_property
+    def _shifts(self) -> list[Value]:
+        return shifts(self.components, self.data)
+
+
+def shifts(components: Sequence[Component], data: Observations) -> list[Value]:
+    """Each component's mean and the offset: scalars, or one value a row."""
+    return [*(component.mean_at(data.table) for component in components), data.offsets()]

@@ -1,1 +1,0 @@
-"""One file for each structure of covariance, behind the interface in `base`."""
