@@ -1,0 +1,174 @@
+"""Leave-one-out under any likelihood, with the left-out values of F integrated out.
+
+Each function takes one posterior draw. Importance weights over the draws, as in `az.loo`, then
+take the left-out rows' influence off the parameters.
+
+The other rows enter through Gaussian sites, refined by expectation propagation at the draw's
+parameters. What that leaves out is put back exactly for `corrected_rows`: all rows of a small
+problem, and a sample of a large one, where it shows how far the others can be trusted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy import linalg, special
+
+from pgp.core.arrays import LOG_2PI, Array
+from pgp.covariance.base import Factor
+from pgp.likelihoods.quadrature import Gaussians, Tilted, tilt
+from pgp.model.stand_in import GivenParameters, StandIn
+
+_SWEEPS = 3
+_CORRECTED_PAIRS = 2500  # corrected rows × rows: each pair costs about 100 densities a draw
+_SAMPLES = 256
+_TOLERATED_ERROR = 0.05  # in one row's log density
+_LEAST_SAMPLES = 25
+
+
+@dataclass(frozen=True)
+class LeftOutRows:
+    """One draw's results for each row."""
+
+    log_density: Array
+    """log p(y_i | the other rows, the draw's parameters)."""
+    replicate: Array
+    """A draw of y_i from that distribution."""
+    uncorrected: Array
+    """`log_density` from the sites alone, at `corrected_rows`."""
+
+
+@dataclass(frozen=True)
+class LeftOutGroups:
+    """One draw's results for each group of rows."""
+
+    log_density: Array
+    """log p(the group's y | the other rows, the draw's parameters)."""
+    replicate: Array
+    """For each row, a draw of y from its group's joint distribution."""
+    effective_samples: Array
+    """How many samples each `log_density` is worth."""
+
+
+def corrected_rows(length: int) -> Array:
+    """The rows whose results are exact, evenly spread."""
+    count = np.clip(_CORRECTED_PAIRS // length, min(length, 3), length)
+    return ((np.arange(count) + 0.5) * length / count).astype(int)
+
+
+def by_row(
+    given: GivenParameters, stand_in: StandIn, predictor: Array, rng: np.random.Generator
+) -> LeftOutRows:
+    """Leave out each row in turn. `predictor` is the draw's F + offset."""
+    sites, cavities = given.refined(given.sites(stand_in), _SWEEPS)
+    log_likelihood = partial(given.likelihood.log_density, given.y)
+    log_density = tilt(log_likelihood, cavities, cavities.times(sites)).log_mass
+    values = rng.normal(cavities.mean, np.sqrt(cavities.variance))
+    rows = corrected_rows(len(predictor))
+    uncorrected = log_density[rows]
+    without, including = _along_lines(given, sites, cavities, predictor, rows)
+    log_density[rows] = including.log_mass - without.log_mass
+    values[rows] = without.draw(rng)
+    return LeftOutRows(log_density, given.likelihood.draw(values, rng), uncorrected)
+
+
+def by_group(
+    given: GivenParameters, stand_in: StandIn, groups: Sequence[Array], rng: np.random.Generator
+) -> LeftOutGroups:
+    """Leave out each set of rows in turn. No row may be in two.
+
+    The density of the group's pseudo-observations is known. Its ratio to that of the group's y is
+    found by importance sampling from the posterior that the sites give.
+    """
+    sites, _ = given.refined(given.sites(stand_in), _SWEEPS)
+    factor = given.factor(sites)
+    solved = factor.solve((sites.mean - given.shift)[:, None])[:, 0]
+    samples = np.tile(sites.mean - sites.variance * solved, (_SAMPLES, 1))
+    values = samples[0].copy()
+    log_density = np.empty(len(groups))
+    for k, (rows, block) in enumerate(zip(groups, factor.inverse_blocks(groups), strict=True)):
+        if np.isnan(block).any():
+            block = _inverse_block(factor, rows)
+        # Scaled by the sites' sds, one rotation makes the cavity and the posterior diagonal.
+        sd = np.sqrt(sites.variance[rows])
+        shares, rotation = linalg.eigh(sd[:, None] * block * sd)
+        shares = shares.clip(np.finfo(float).tiny, 1)
+        residual = rotation.T @ (sd * solved[rows]) / shares
+        deviance = shares * residual**2 - np.log(shares) + 2 * np.log(sd) + LOG_2PI
+        log_density[k] = -deviance.sum() / 2
+        white = rng.standard_normal((_SAMPLES // 2, len(rows))) * np.sqrt(1 - shares)
+        samples[:, rows] += np.vstack([white, -white]) @ rotation.T * sd
+        held_out = rng.normal(-residual, np.sqrt(1 / shares - 1))
+        values[rows] = sites.mean[rows] + sd * (rotation @ held_out)
+    ratios = given.likelihood.log_density(given.y, samples) - sites.log_density(samples)
+    logs = np.array([ratios[:, rows].sum(axis=1) for rows in groups])
+    total = special.logsumexp(logs, axis=1)
+    return LeftOutGroups(
+        log_density + total - np.log(_SAMPLES),
+        given.likelihood.draw(values, rng),
+        np.exp(2 * total - special.logsumexp(2 * logs, axis=1)),
+    )
+
+
+def doubts_about_rows(draws: Sequence[LeftOutRows]) -> str | None:
+    """Why the results of `by_row` should not be trusted, if there is a reason."""
+    length = len(draws[0].log_density)
+    rows = corrected_rows(length)
+    if len(rows) == length:
+        return None
+    exact = -np.array([draw.log_density[rows] for draw in draws])
+    rough = -np.array([draw.uncorrected for draw in draws])
+    weights = special.softmax(exact, axis=0)
+    errors = np.abs(special.logsumexp(exact, axis=0) - special.logsumexp(rough, axis=0))
+    noise = np.sqrt(((weights - special.softmax(rough, axis=0)) ** 2).sum(axis=0))
+    if not (errors > _TOLERATED_ERROR + 3 * noise).any():
+        return None
+    return (
+        f"Leave-one-out treats the other rows' likelihoods as Gaussian. On {len(rows)} rows checked "
+        f"exactly, that changed a log density by up to {errors.max():.2g}. For a close comparison "
+        "of models, refit with rows held out."
+    )
+
+
+def doubts_about_groups(draws: Sequence[LeftOutGroups]) -> str | None:
+    """Why the results of `by_group` should not be trusted, if there is a reason."""
+    effective = np.median([draw.effective_samples for draw in draws], axis=0)
+    if (effective >= _LEAST_SAMPLES).all():
+        return None
+    return (
+        f"For {np.sum(~(effective >= _LEAST_SAMPLES))} of {len(effective)} groups the likelihood is "
+        f"too far from Gaussian to integrate F out: {_SAMPLES} samples were worth as few as "
+        f"{effective.min():.0f}, so their densities are too low. Leave out smaller groups, or "
+        "refit with those held out."
+    )
+
+
+def _along_lines(
+    given: GivenParameters, sites: Gaussians, cavities: Gaussians, predictor: Array, rows: Array
+) -> tuple[Tilted, Tilted]:
+    """The exact conditional of each of these rows' predictors, without its own y and with it.
+
+    Under the sites, the other predictors are their regression on this one plus a remainder that is
+    independent of it. Given the sampled remainder they all move along a line, on which the true
+    density is the cavity times the other rows' ratios of likelihood to site.
+    """
+    own = np.arange(len(predictor)) == rows[:, None]
+    cavities = cavities[rows]
+    guess = cavities.times(sites[rows])
+    covariances = given.factor(sites).solve(own.T * sites.variance[rows]).T * -sites.variance
+    slopes = np.where(own, 1.0, covariances / guess.variance[:, None])
+
+    def log_ratio(with_own: bool, nodes: Array) -> Array:
+        moved = predictor + (nodes - predictor[rows])[:, :, None] * slopes
+        logs = given.likelihood.log_density(given.y, moved)
+        return np.where(own, logs if with_own else 0.0, logs - sites.log_density(moved)).sum(axis=2)
+
+    without = tilt(partial(log_ratio, False), cavities, cavities)
+    return without, tilt(partial(log_ratio, True), cavities, guess)
+
+
+def _inverse_block(factor: Factor, rows: Array) -> Array:
+    """S⁻¹ on some rows as a sum of squares, which is slower but has nothing to cancel."""
+    white = factor.whiten((np.arange(len(factor.covariance.rows))[:, None] == rows) * 1.0)
+    return white.T @ white

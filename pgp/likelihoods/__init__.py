@@ -1,0 +1,16 @@
+"""How y is distributed given the linear predictor F + offset, for ``observe(likelihood=)``."""
+
+from pgp.likelihoods.classes import Bernoulli, Binomial, Ordinal
+from pgp.likelihoods.continuous import Beta, Gamma, StudentT
+from pgp.likelihoods.counts import NegativeBinomial, Poisson
+
+__all__ = [
+    "Bernoulli",
+    "Beta",
+    "Binomial",
+    "Gamma",
+    "NegativeBinomial",
+    "Ordinal",
+    "Poisson",
+    "StudentT",
+]

@@ -1,0 +1,156 @@
+"""Likelihoods for positive amounts, proportions and measurements with outliers."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import special
+
+from pgp.core.arrays import Array, Value, namespace
+from pgp.likelihoods.base import Family, link_name, row_parameter
+from pgp.likelihoods.special import LINKS, log_gamma
+from pgp.parameters.values import POSITIVE
+
+_TINY = float(np.finfo(float).tiny)
+
+
+class Gamma(Family):
+    """Positive amounts with mean μ = exp(F + offset) and variance μ² / shape.
+
+    Parameters
+    ----------
+    shape : float, tensor, one per row, str or PerGroup
+        1 gives the exponential distribution.
+    """
+
+    discrete = False
+    support = "y > 0. For amounts with zeros, pass a function that returns pm.HurdleGamma.dist."
+    row_parameters: ClassVar = {"shape": POSITIVE}
+    shape: Value
+
+    def __init__(self, shape: Any) -> None:
+        super().__init__(shape=row_parameter(shape, "shape"))
+
+    def supports(self, y: Value) -> Value:
+        return y > 0
+
+    def log_density(self, y: Value, predictor: Value) -> Value:
+        log_y = namespace(y).log(y)
+        log_ratio = log_y - predictor
+        constant = self.shape * namespace(self.shape).log(self.shape) - log_gamma(self.shape)
+        return constant - log_y + self.shape * (log_ratio - namespace(log_ratio).exp(log_ratio))
+
+    def cdf(self, y: Array, predictor: Array) -> Array:
+        return special.gammainc(self.shape, self.shape * np.maximum(y, 0) * np.exp(-predictor))
+
+    def expected(self, predictor: Array) -> Array:
+        return np.exp(predictor)
+
+    def draw(self, predictor: Array, rng: np.random.Generator) -> Array:
+        return rng.gamma(self.shape, np.exp(predictor) / self.shape).clip(_TINY)
+
+    def sampler(self, pm: Any, predictor: Value, size: Any) -> Any:
+        return pm.Gamma.dist(self.shape, self.shape * pm.math.exp(-predictor), size=size)
+
+    def pseudo_variance(self, predictor: Value) -> Value:
+        return 1 / self.shape
+
+
+class Beta(Family):
+    """Proportions with mean p = link⁻¹(F + offset) and variance p (1 − p) / (1 + precision).
+
+    Parameters
+    ----------
+    precision : float, tensor, one per row, str or PerGroup
+        The sum of the distribution's two shapes.
+    link : "logit" or "probit"
+    """
+
+    discrete = False
+    support = (
+        "0 < y < 1, without the ends. For successes out of trials use Binomial, and divide "
+        "percentages by 100."
+    )
+    row_parameters: ClassVar = {"precision": POSITIVE}
+    precision: Value
+    link: str
+
+    def __init__(self, precision: Any, link: str = "logit") -> None:
+        super().__init__(precision=row_parameter(precision, "precision"), link=link_name(link))
+
+    def supports(self, y: Value) -> Value:
+        return (y > 0) & (y < 1)
+
+    def log_density(self, y: Value, predictor: Value) -> Value:
+        total = log_gamma(self.precision)
+        log_precision = namespace(self.precision).log(self.precision)
+        for sign, log_share in ((1, namespace(y).log(y)), (-1, namespace(y).log1p(-y))):
+            log_shape = log_precision + LINKS[self.link].log_probability(sign * predictor)
+            shape = namespace(log_shape).exp(log_shape)
+            # Γ(a) = Γ(a + 1) / a keeps this finite where the shape underflows.
+            total = total + (shape - 1) * log_share + log_shape - log_gamma(shape + 1)
+        return total
+
+    def cdf(self, y: Array, predictor: Array) -> Array:
+        return special.betainc(*self._shapes(predictor), np.clip(y, 0, 1))
+
+    def expected(self, predictor: Array) -> Array:
+        return LINKS[self.link].probability(predictor)
+
+    def draw(self, predictor: Array, rng: np.random.Generator) -> Array:
+        return rng.beta(*self._shapes(predictor)).clip(_TINY, np.nextafter(1, 0))
+
+    def sampler(self, pm: Any, predictor: Value, size: Any) -> Any:
+        return pm.Beta.dist(*self._shapes(predictor), size=size)
+
+    def pseudo_variance(self, predictor: Value) -> Value:
+        return 1 / (1 + self.precision * self.expected(predictor) * self.expected(-predictor))
+
+    def _shapes(self, predictor: Value) -> list[Value]:
+        return [self.precision * self.expected(sign * predictor) + _TINY for sign in (1, -1)]
+
+
+class StudentT(Family):
+    """y = F + offset + sigma × a Student-t variable, so that outliers have little influence.
+
+    Parameters
+    ----------
+    nu, sigma : float, tensor, one per row, str or PerGroup
+        The degrees of freedom and the scale. For nu ≤ 1 there is no mean, and the expected value
+        that pgp reports is the median.
+    """
+
+    discrete = False
+    support = "finite numbers."
+    row_parameters: ClassVar = {"nu": POSITIVE, "sigma": POSITIVE}
+    nu: Value
+    sigma: Value
+
+    def __init__(self, nu: Any, sigma: Any) -> None:
+        super().__init__(nu=row_parameter(nu, "nu"), sigma=row_parameter(sigma, "sigma"))
+
+    def supports(self, y: Value) -> Value:
+        return abs(y) < np.inf
+
+    def log_density(self, y: Value, predictor: Value) -> Value:
+        power = (self.nu + 1) / 2
+        width = self.nu * self.sigma**2
+        constant = (
+            log_gamma(power) - log_gamma(self.nu / 2) - namespace(width).log(np.pi * width) / 2
+        )
+        squares = (y - predictor) ** 2 / width
+        return constant - power * namespace(squares).log1p(squares)
+
+    def cdf(self, y: Array, predictor: Array) -> Array:
+        return special.stdtr(self.nu, (y - predictor) / self.sigma)
+
+    def expected(self, predictor: Array) -> Array:
+        return predictor
+
+    def draw(self, predictor: Array, rng: np.random.Generator) -> Array:
+        return predictor + self.sigma * rng.standard_t(self.nu, np.shape(predictor))
+
+    def sampler(self, pm: Any, predictor: Value, size: Any) -> Any:
+        return pm.StudentT.dist(self.nu, mu=predictor, sigma=self.sigma, size=size)
+
+    def pseudo_variance(self, predictor: Value) -> Value:
+        return self.sigma**2 * (self.nu + 3) / (self.nu + 1)

@@ -1,0 +1,90 @@
+"""Likelihoods for counts, with the log link."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import special
+
+from pgp.core.arrays import Array, Value, namespace
+from pgp.likelihoods.base import Family, is_count, row_parameter
+from pgp.likelihoods.special import log_gamma, softplus
+from pgp.parameters.values import POSITIVE
+
+_LARGEST_RATE = 1e18  # that NumPy draws from
+_LARGEST_ALPHA = 1e9  # beyond it, rounding in log Γ exceeds the distance from a Poisson
+
+
+class _Counts(Family):
+    discrete = True
+    support = (
+        "whole numbers from 0 up. For a rate, give the count as y and the log of the exposure "
+        "as offset=."
+    )
+
+    def supports(self, y: Value) -> Value:
+        return is_count(y)
+
+    def expected(self, predictor: Array) -> Array:
+        return np.exp(predictor)
+
+
+class Poisson(_Counts):
+    """Counts with mean and variance exp(F + offset).
+
+    Examples
+    --------
+    >>> Poisson()
+    Poisson()
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def log_density(self, y: Value, predictor: Value) -> Value:
+        return y * predictor - namespace(predictor).exp(predictor) - log_gamma(y + 1)
+
+    def cdf(self, y: Array, predictor: Array) -> Array:
+        return np.where(y < 0, 0.0, special.pdtr(y, np.exp(predictor)))
+
+    def draw(self, predictor: Array, rng: np.random.Generator) -> Array:
+        return rng.poisson(np.minimum(np.exp(predictor), _LARGEST_RATE))
+
+    def sampler(self, pm: Any, predictor: Value, size: Any) -> Any:
+        return pm.Poisson.dist(pm.math.exp(predictor), size=size)
+
+
+class NegativeBinomial(_Counts):
+    """Counts with mean μ = exp(F + offset) and variance μ + μ² / alpha.
+
+    Parameters
+    ----------
+    alpha : float, tensor, one per row, str or PerGroup
+        As in `pm.NegativeBinomial`: the larger it is, the nearer the counts are to Poisson.
+    """
+
+    row_parameters: ClassVar = {"alpha": POSITIVE}
+    alpha: Value
+
+    def __init__(self, alpha: Any) -> None:
+        super().__init__(alpha=row_parameter(alpha, "alpha"))
+
+    def log_density(self, y: Value, predictor: Value) -> Value:
+        xp = namespace(self.alpha)
+        alpha = xp.minimum(self.alpha, _LARGEST_ALPHA)
+        log_odds = predictor - xp.log(alpha)
+        constant = log_gamma(y + alpha) - log_gamma(alpha) - log_gamma(y + 1)
+        return constant + y * log_odds - (y + alpha) * softplus(log_odds)
+
+    def cdf(self, y: Array, predictor: Array) -> Array:
+        share = special.expit(predictor - np.log(self.alpha))
+        return np.where(y < 0, 0.0, special.betaincc(np.floor(y) + 1, self.alpha, share))
+
+    def draw(self, predictor: Array, rng: np.random.Generator) -> Array:
+        rate = rng.gamma(self.alpha, np.exp(predictor) / self.alpha)
+        return rng.poisson(np.minimum(rate, _LARGEST_RATE))
+
+    def sampler(self, pm: Any, predictor: Value, size: Any) -> Any:
+        return pm.NegativeBinomial.dist(mu=pm.math.exp(predictor), alpha=self.alpha, size=size)
+
+    def pseudo_variance(self, predictor: Value) -> Value:
+        return namespace(predictor).exp(-predictor) + 1 / self.alpha

@@ -1,0 +1,101 @@
+"""A random variable that is drawn from its prior, and sampled through a change of variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+from pymc.logprob.transform_value import TransformedValue
+from pymc.logprob.transforms import Transform
+from pytensor.compile import SharedVariable
+from pytensor.graph.replace import graph_replace
+from pytensor.raise_op import CheckAndRaise
+
+from pgp.backend.fuse import fuse
+from pgp.core.arrays import Tensor, Value, join, slices
+from pgp.covariance.base import Covariance
+from pgp.errors import NotMercerError
+from pgp.model.variable import Law, Watched, guarded, require_unchanged, sources_of
+
+_NOT_MERCER = (
+    "The kernel is not positive semi-definite at these hyperparameters. Narrow their priors."
+)
+_NO_DENSITY = (
+    "Under observe(likelihood=), F has a density only through its whitened values. Keep the "
+    "variable's transform, leave it out of var_names, or use latent(centered=True)."
+)
+_NO_INVERSE = (
+    "Under observe(likelihood=), sampling cannot start from prior draws of F, as pm.sample_smc "
+    "and initval='prior' do. Use pm.sample with the default start, or latent."
+)
+
+
+class Reparameterisation(Law, Transform):
+    """The law of a covariance's `latents`, joined, and their transform from whitened values.
+
+    There may be more of those than the variable has entries, so the map has no inverse and no
+    Jacobian. The whitened values have a density of their own, under which the variable has its
+    prior, and PyMC is given that. `values` and `log_density` are graphs of the placeholder `white`.
+    """
+
+    label = "LatentGP"
+    name = "whitened"
+
+    def __init__(
+        self,
+        model: Any,
+        covariance: Covariance,
+        white: Tensor,
+        values: Tensor,
+        log_density: Tensor,
+        watched: Watched,
+    ) -> None:
+        self.watched = watched
+        self.length = sum(latent.value_size for latent in covariance.latents)
+        self._white = white
+        self._values = values
+        self._log_density = guarded(log_density, watched)
+        places = slices([latent.root_size for latent in covariance.latents])
+        self._prior_white = pt.tensor(shape=(places[-1].stop,), dtype="float64")
+        pairs = zip(covariance.latents, places, strict=True)
+        self._prior = join([latent.prior_values(self._prior_white[at]) for latent, at in pairs])
+        # Data that only the stand-in reads, such as an offset, are no input of the variable, or
+        # PyMC would take its draws to be stale once they were set.
+        mapped = sources_of(model, [values, log_density])
+        random = [source for source in mapped if not isinstance(source, SharedVariable)]
+        self.sources = list(dict.fromkeys([*sources_of(model, [self._prior]), *random]))
+
+    def draw(self, rng: Any) -> tuple[Any, Value]:
+        size = self._prior_white.type.shape
+        rng, white = pt.random.normal(size=size, rng=rng, dtype="float64", return_next_rng=True)
+        (values,) = fuse([self._prior], [*self.sources, self._prior_white])
+        values = graph_replace(values, {self._prior_white: white}, strict=False)
+        return rng, CheckAndRaise(NotMercerError, _NOT_MERCER)(values, ~pt.isnan(values.sum()))
+
+    def density(self, value: Any, inputs: Sequence[Any]) -> Value:
+        if not (value.owner and isinstance(value.owner.op, TransformedValue)):
+            # PyMC builds this graph for every variable, even where it wants only the likelihood.
+            return _refused(value.sum(axis=-1), value, _NO_DENSITY)
+        given = dict(zip(self.inputs, inputs, strict=True))
+        require_unchanged([(given[data], then) for data, then in self.watched])
+        return self._at(self._log_density, value.owner.inputs[1], inputs)
+
+    def backward(self, value: Tensor, rng: Any, *inputs: Any) -> Tensor:
+        return self._at(self._values, value, inputs)
+
+    def forward(self, value: Tensor, *inputs: Any) -> Tensor:
+        """Where chains start: at the stand-in's posterior mean."""
+        start = pt.zeros(self._white.type.shape, dtype="float64")
+        drawn = value.owner and getattr(value.owner.op, "law", None) is self
+        return _refused(start, value, _NO_INVERSE) if drawn else start
+
+    def log_jac_det(self, value: Tensor, *inputs: Any) -> Tensor:
+        return pt.constant(0.0, dtype="float64")
+
+    def _at(self, graph: Tensor, white: Tensor, inputs: Sequence[Any]) -> Tensor:
+        given = dict(zip(self.inputs, inputs, strict=True)) | {self._white: white}
+        return graph_replace(graph, given, strict=False)
+
+
+def _refused(result: Tensor, value: Tensor, message: str) -> Tensor:
+    """`result`, which raises when evaluated. The test reads `value`, so it is not folded away."""
+    return CheckAndRaise(NotImplementedError, message)(result, pt.isnan(value).sum() < 0)

@@ -1,0 +1,121 @@
+"""Fits a stand-in before sampling, together with a rough estimate of the model's variables."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
+from scipy import optimize
+
+from pgp.core.arrays import INTERPRETED, Array, Value
+from pgp.core.progress import tracked
+from pgp.core.tree import tensors_in
+from pgp.likelihoods.quadrature import Gaussians
+from pgp.model.stand_in import GivenParameters, StandIn
+from pgp.parameters.binding import Bind, Binder
+
+_ROUNDS = 8
+_SWEEPS = 4
+_STEPS = 8
+_WORTHWHILE = 0.5  # the gain in log density for which another round is made
+
+
+class Objective:
+    """The model's log density at one fixed draw of the whitened values.
+
+    Up to a constant, that estimates a lower bound on the variables' marginal log posterior.
+    """
+
+    def __init__(
+        self, model: Any, log_density: Value, slots: StandIn, sources: Sequence[Any]
+    ) -> None:
+        """`log_density` is a graph of the tensors in `slots` and of the model's `sources`."""
+        related = set(ancestors(sources))
+        random = [variable for variable in model.free_RVs if variable in related]
+        log_density, *values = model.replace_rvs_by_values([log_density, *sources])
+        log_density += model.logp(random)
+        start = model.initial_point(random_seed=0)
+        inputs = [model.rvs_to_values[variable] for variable in random]
+        self.point = [np.array(start[variable.name]) for variable in inputs]
+        self.moving = [k for k, value in enumerate(self.point) if value.dtype.kind == "f"]
+        gradients = pt.grad(
+            log_density, [inputs[k] for k in self.moving], disconnected_inputs="ignore"
+        )
+        options = {"mode": INTERPRETED, "on_unused_input": "ignore"}
+        self._gradient = pytensor.function(
+            [*tensors_in(slots), *inputs], [log_density, *gradients], **options
+        )
+        self._values = pytensor.function(inputs, values, **options)
+        self._sources = sources
+        self._binder = Binder(set(sources).__contains__)
+
+    def improve(self, stand_in: StandIn) -> float:
+        """Move the continuous variables uphill, and return the gain."""
+        shapes = [self.point[k].shape for k in self.moving]
+        ends = np.cumsum([self.point[k].size for k in self.moving])[:-1]
+        visited: list[tuple[float, list[Array]]] = []
+
+        def downhill(flat: Array) -> tuple[float, Array]:
+            point = list(self.point)
+            for k, values, shape in zip(self.moving, np.split(flat, ends), shapes, strict=True):
+                point[k] = values.reshape(shape).astype(point[k].dtype)
+            with suppress(ValueError):  # PyMC's checks of parameters
+                value, *parts = self._gradient(*vars(stand_in).values(), *point)
+                gradient = np.concatenate([np.ravel(part) for part in parts])
+                if np.isfinite(value) and np.isfinite(gradient).all():
+                    visited.append((float(value), point))
+                    return -value, -gradient.astype(float)
+            # A line search backs away from a finite wall, and gives up at an infinite one.
+            return 1 - visited[0][0] if visited else 0.0, np.zeros_like(flat)
+
+        flat = np.concatenate([self.point[k].ravel() for k in self.moving]).astype(float)
+        options = {"maxiter": _STEPS, "maxfun": 2 * _STEPS, "gtol": 1e-12}
+        optimize.minimize(downhill, flat, jac=True, method="L-BFGS-B", options=options)
+        if not visited:
+            return 0.0
+        best, self.point = max(visited, key=lambda visit: visit[0])
+        return best - visited[0][0]
+
+    def bind(self) -> Bind:
+        """Gives declarations the current estimates."""
+        values = dict(zip(self._sources, self._values(*self.point), strict=True))
+        return self._binder.at(values.__getitem__)
+
+
+def fit_stand_in(
+    given: Callable[[Bind], GivenParameters],
+    at_start: Bind,
+    objective: Callable[[], Objective] | None,
+) -> StandIn:
+    """Alternate updates of the sites with steps on the variables, if there are any."""
+    current = given(at_start)
+    length = len(current.y)
+    stand_in = StandIn(
+        pseudo=np.zeros(length),
+        noise=np.ones(() if current.covariance.needs_equal_noise else length),
+        predictor=np.zeros(length),
+        powers=np.zeros(len(current.likelihood.scales())),
+    )
+    # Any stand-in is exact. So whatever stops the fit, such as a variable without a gradient or a
+    # start outside the kernel's domain, leaves the last good one.
+    with suppress(Exception), np.errstate(all="ignore"):
+        stand_in = _refitted(current, current.first_sites(), _SWEEPS * (1 if objective else 5))
+        if objective:
+            search = objective()
+            for _ in tracked(range(_ROUNDS), "Fitting a Gaussian stand-in for the likelihood"):
+                gain = search.improve(stand_in)
+                current = given(search.bind())
+                stand_in = _refitted(current, current.sites(stand_in), _SWEEPS)
+                if gain < _WORTHWHILE:
+                    break
+    return stand_in
+
+
+def _refitted(given: GivenParameters, sites: Gaussians, sweeps: int) -> StandIn:
+    stand_in = StandIn.of(given, *given.refined(sites, sweeps))
+    if not all(np.isfinite(value).all() for value in vars(stand_in).values()):
+        raise FloatingPointError("The sites are not finite.")
+    return stand_in

@@ -1,0 +1,282 @@
+"""Sampling under a likelihood is exact, whatever the stand-in."""
+
+import itertools
+from unittest import mock
+
+import arviz as az
+import numpy as np
+import nutpie
+import pandas as pd
+import pymc as pm
+import pytensor
+import pytest
+from helpers import UNCOMPILED, assert_gaussian_moments
+from scipy import special, stats
+
+import pgp
+from pgp import kernels, likelihoods
+from pgp.fits import integrated
+from pgp.model import likelihood as model_side
+from pgp.model.stand_in import GivenParameters
+from pgp.plan.sites import registry_of
+
+X = np.array([0.0, 0.5, 1.25])
+# The likelihood, y, and by quadrature F's mean and sd and log p(y_i | the rest), to 1e-3.
+KNOWN = {
+    "poisson": (
+        likelihoods.Poisson(),
+        [0, 2, 5],
+        [[-0.375, 0.346, 1.228], [0.675, 0.571, 0.463], [-1.145, -1.794, -3.405]],
+    ),
+    "bernoulli": (
+        likelihoods.Bernoulli(),
+        [0, 1, 1],
+        [[-0.099, 0.293, 0.513], [0.874, 0.861, 0.895], [-0.845, -0.732, -0.637]],
+    ),
+    "student": (
+        likelihoods.StudentT(4, 0.5),
+        [0.25, 3, 1],
+        [[0.573, 1.509, 0.958], [0.540, 0.748, 0.501], [-1.556, -4.279, -1.090]],
+    ),
+}
+GRID = pd.DataFrame(itertools.product([0.0, 0.4, 1.1], [0.0, 0.7]), columns=["t", "u"]).assign(
+    site=list("ababab"), y=[0, 3, 1, 7, 2, 0]
+)
+
+
+def matern52(a, ls):
+    r = np.sqrt(5) * np.abs(a[:, None] - a) / ls
+    return (1 + r + r**2 / 3) * np.exp(-r)
+
+
+def gauss_hermite(covariance, order=24):
+    """Nodes and weights for a centred Gaussian."""
+    nodes, weights = special.roots_hermitenorm(order)
+    index = np.indices((order,) * len(covariance)).reshape(len(covariance), -1).T
+    return nodes[index] @ np.linalg.cholesky(covariance).T, (weights / weights.sum())[index].prod(1)
+
+
+def spoiled():
+    """Makes the stand-in wrong in both its observations and its variances."""
+    fit = model_side.fit_stand_in
+
+    def fit_badly(*arguments):
+        good = fit(*arguments)
+        return good.replace(pseudo=1.5 - good.pseudo, noise=np.asarray(0.4 * good.noise))
+
+    return mock.patch.object(model_side, "fit_stand_in", fit_badly)
+
+
+def fixed(model, name):
+    """A site without random parameters, and its stand-in."""
+    site = registry_of(model).sites[name]
+    return GivenParameters(site.covariance, 0.0, site.likelihood, site.data.y), site.stand_in
+
+
+@pytest.fixture(scope="module")
+def sampled():
+    """Independent problems in one model, so that one compilation serves them all."""
+    with pm.Model() as model:
+        for name, (likelihood, y, _) in KNOWN.items():
+            pgp.GP(f"{name}_gp", kernel=kernels.Matern52(0.7)).observe(
+                name, X, y, likelihood=likelihood
+            )
+        with spoiled():
+            pgp.GP("bad_gp", kernel=kernels.Matern52(0.7)).observe(
+                "bad", X, [0, 2, 5], likelihood=lambda f: pm.Poisson.dist(pm.math.exp(f))
+            )
+        kernel = kernels.Matern52(0.7, pm.LogNormal("sd", 0, 0.4))
+        likelihood = likelihoods.NegativeBinomial(pm.LogNormal("alpha", 1, 0.7))
+        pgp.GP("random_gp", kernel=kernel).observe("random", X, [0, 2, 9], likelihood=likelihood)
+        options = {"chains": 1, "target_accept": 0.9, "random_seed": 0, "progressbar": False}
+        idata = pm.sample(8000, compute_convergence_checks=False, **options)
+    assert not idata["sample_stats"]["diverging"].any()
+    return model, idata["posterior"]
+
+
+def assert_means(draws, truth, allowance=0.0):
+    """The columns of an (n, k) chain average to `truth`, within Monte Carlo error."""
+    errors = np.array([az.mcse(column[None]) for column in draws.T])
+    assert (np.abs(draws.mean(axis=0) - truth) < 4 * errors + allowance).all()
+
+
+@pytest.mark.parametrize("name", [*KNOWN, "bad"])
+def test_posterior_agrees_with_quadrature(sampled, name):
+    mean, sd, _ = np.array(KNOWN.get(name, KNOWN["poisson"])[2])
+    draws = sampled[1][f"{name}_f"].values[0]
+    assert_means(draws, mean, 1e-3)
+    assert_means((draws - mean) ** 2, sd**2, 2e-3)
+
+
+def test_random_hyperparameters_agree_with_quadrature(sampled):
+    unit, weights = gauss_hermite(matern52(X, 0.7), 14)
+    logs, prior = gauss_hermite(np.diag([0.4, 0.7]) ** 2, 10)
+    sd, alpha = np.exp(logs + [0, 1]).T[:, :, None, None]
+    mass = stats.nbinom.pmf([0, 2, 9], alpha, alpha / (alpha + np.exp(sd * unit))).prod(axis=2)
+    mass *= prior[:, None] * weights
+    mass /= mass.sum()
+    truth = [*mass.sum(axis=1) @ logs, *np.einsum("hn,hnk->k", mass, sd * unit)]
+    sd, alpha, values = (sampled[1][name].values[0] for name in ("sd", "alpha", "random_f"))
+    assert_means(np.column_stack([np.log(sd), np.log(alpha) - 1, values]), truth, 1e-3)
+
+
+def test_mismatch_tells_a_bad_stand_in_from_a_good_one(sampled):
+    model, posterior = sampled
+    draws = posterior["poisson_f"].values[0, ::80]
+    given, good = fixed(model, "poisson")
+    bad = fixed(model, "bad")[1]
+    assert np.mean([given.mismatch(good, f) for f in draws]) < 0.1
+    assert np.mean([given.mismatch(bad, f) for f in draws]) > 1
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_leave_one_out_agrees_with_quadrature(sampled, name):
+    model, posterior = sampled
+    likelihood, y, (_, _, truth) = KNOWN[name]
+    rng = np.random.default_rng(0)
+    draws = posterior[f"{name}_f"].values[0, ::12]
+    results = [integrated.by_row(*fixed(model, name), f, rng) for f in draws]
+    weights = np.exp(truth - np.array([result.log_density for result in results]))
+    assert_means(weights, 1.0, 1.5e-3)
+    nodes, mass = gauss_hermite(matern52(X, 0.7))
+    logs = likelihood.log_density(np.array(y), nodes)
+    others = mass[:, None] * np.exp(logs.sum(axis=1)[:, None] - logs)
+    below = (others * likelihood.cdf(np.full(3, 0.5), nodes)).sum(axis=0) / others.sum(axis=0)
+    assert_means(weights * [result.replicate <= 0.5 for result in results], below, 5e-3)
+    assert integrated.doubts_about_rows(results) is None
+
+
+def test_leaving_out_groups_agrees_with_quadrature(sampled):
+    rng = np.random.default_rng(0)
+    groups = [np.array([0, 2]), np.array([1])]
+    given, stand_in = fixed(sampled[0], "poisson")
+    results = [integrated.by_group(given, stand_in, groups, rng) for _ in range(300)]
+    nodes, mass = gauss_hermite(matern52(X, 0.7))
+    densities = stats.poisson.pmf([0, 2, 5], np.exp(nodes))
+    others = [mass * densities[:, rest].prod(axis=1) for rest in groups[::-1]]
+    truth = np.log(mass @ densities.prod(axis=1) / np.sum(others, axis=1))
+    # The other rows' sites are not corrected here, which is worth about 0.01.
+    assert_means(np.array([result.log_density for result in results]), truth, 0.02)
+    rates = (others[0] @ np.exp(nodes) / others[0].sum())[groups[0]]
+    assert_means(np.array([result.replicate[groups[0]] for result in results]) * 1.0, rates, 0.03)
+    assert integrated.doubts_about_groups(results) is None
+
+
+def test_leave_one_out_doubts_itself_where_sites_cannot_describe_the_rows():
+    rng = np.random.default_rng(0)
+    x = np.arange(60.0)
+    with pm.Model() as model:  # each y puts F at one of two distant places
+        pgp.GP("f", kernel=kernels.Matern12(20.0, 2.0)).observe(
+            "y", x, np.full(60, 2.0), likelihood=lambda f: pm.Normal.dist(abs(f), 0.3)
+        )
+    given, stand_in = fixed(model, "y")
+    groups = [integrated.by_group(given, stand_in, [np.arange(60)], rng) for _ in range(3)]
+    assert "smaller groups" in integrated.doubts_about_groups(groups)
+    rows = [integrated.by_row(given, stand_in, rng.normal(2, 0.25, 60), rng) for _ in range(6)]
+    assert "checked exactly" in integrated.doubts_about_rows(rows)
+
+
+def structures(ls):
+    """Each GP with its solver, and its covariance on GRID at ls = 0.7."""
+    t, u, site = (GRID[column].to_numpy() for column in ("t", "u", "site"))
+    curve = kernels.Matern52(ls, on="t")
+    across = kernels.Matern52(1.0, on="u")
+    same = (site[:, None] == site) * 1.0
+    along = matern52(t, 0.7)
+    line = pgp.GP("line", kernel=kernels.Linear(sd=ls, on="u"))
+    return {
+        "dense": (pgp.GP("f", kernel=curve * across), "dense", along * matern52(u, 1.0)),
+        "grid": (pgp.GP("f", kernel=curve * across), "kronecker", along * matern52(u, 1.0)),
+        "repeats": (pgp.GP("f", kernel=curve), "state_space", along),
+        "weights": (line, "low_rank", 0.49 * np.outer(u, u)),
+        "shared and grouped": (
+            pgp.GP("f", kernel=curve) + pgp.GP("g", kernel=curve, by="site") + line,
+            "blocks",
+            along * (1 + same) + 0.49 * np.outer(u, u),
+        ),
+        "sum to zero": (
+            pgp.GP("g", kernel=curve, by="site", sum_to_zero=True),
+            "auto",
+            along * (same - 0.5),
+        ),
+    }
+
+
+@pytest.mark.parametrize("structure", structures(0.7))
+def test_the_whitened_density_gives_f_its_prior(structure):
+    """F is affine in the whitened values and their density is Gaussian, so moments settle it."""
+    with pm.Model() as model, spoiled():
+        f, solver, covariance = structures(pm.Normal("ls", 1.0, 0.1))[structure]
+        level = pgp.GP("level", kernel=kernels.Constant(0.5), mean=pm.Flat("mean"))
+        (f + level).observe("y", GRID, "y", likelihood=likelihoods.Poisson(), solver=solver)
+    logp = model.logp([model["y_latent"]])
+    white = model.value_vars[-1]
+    outputs = [logp, pytensor.grad(logp, white), *model.replace_rvs_by_values([model["y_f"]])]
+    function = pytensor.function(model.value_vars, outputs, mode=UNCOMPILED)
+    size = white.type.shape[0]
+    height, slope, origin = function(0.7, -0.3, np.zeros(size))
+    _, slopes, values = zip(*(function(0.7, -0.3, unit) for unit in np.eye(size)), strict=True)
+    spread = np.linalg.inv(slope - np.array(slopes))
+    matrix = (np.array(values) - origin).T
+    np.testing.assert_allclose(origin + matrix @ spread @ slope, -0.3, atol=1e-5)
+    np.testing.assert_allclose(matrix @ spread @ matrix.T, covariance + 0.25, atol=1e-5)
+    log_mass = height + (slope @ spread @ slope + np.linalg.slogdet(2 * np.pi * spread)[1]) / 2
+    assert abs(log_mass) < 1e-5
+
+
+def test_prior_draws_are_the_priors():
+    with pm.Model():
+        f, solver, covariance = structures(0.7)["shared and grouped"]
+        f.observe("y", GRID, 50 + GRID["y"], likelihood=likelihoods.Poisson(), solver=solver)
+        mode = UNCOMPILED.including("inline_ofg_expansion")
+        prior = pm.sample_prior_predictive(1500, random_seed=0, compile_kwargs={"mode": mode})
+    assert_gaussian_moments(prior["prior"]["y_f"].values[0], 0.0, covariance)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "y"),
+    [
+        (likelihoods.Poisson(), np.zeros(30)),
+        (likelihoods.Poisson(), np.round(np.geomspace(1, 1e9, 30))),
+        (likelihoods.Bernoulli("probit"), np.arange(30) > 14),
+        (likelihoods.StudentT(1, 0.01), np.tile([0.0, 0.0, 500.0], 10)),
+    ],
+    ids=["zeros", "huge counts", "separable", "outliers"],
+)
+def test_hard_data_and_unusual_priors_give_a_start(likelihood, y):
+    with pm.Model() as model:
+        kernel = kernels.Matern32(1.0 + pm.Poisson("steps", 3), pm.HalfFlat("sd"))
+        f = pgp.GP("f", kernel=kernel, mean=pm.Flat("mean"))
+        f.observe("y", np.arange(30.0), y, likelihood=likelihood)
+    assert np.isfinite(model.compile_logp(mode=UNCOMPILED)(model.initial_point()))
+    assert registry_of(model).sites["y"].stand_in.pseudo.any()
+
+
+def test_simulation_based_calibration():
+    """The data come from NumPy, and the stand-in stays as it was fitted to other data."""
+    x = np.linspace(0, 2, 6)
+    with pm.Model() as model:
+        kernel = kernels.Matern52(pm.LogNormal("ls", 0, 0.5), pm.LogNormal("sd", 0, 0.4))
+        f = pgp.GP("f", kernel=kernel, mean=pm.Normal("mean", 0, 0.5))
+        y = pm.Data("data", np.array([1, 5, 3, 2, 6, 4]))
+        f.observe("y", x, y, likelihood=likelihoods.Binomial(8))
+    compiled = nutpie.compile_pymc_model(model)
+    rng = np.random.default_rng(0)
+    ranks = []
+    for seed in range(60):
+        truth = {
+            "ls": rng.lognormal(0, 0.5),
+            "sd": rng.lognormal(0, 0.4),
+            "mean": rng.normal(0, 0.5),
+        }
+        covariance = truth["sd"] ** 2 * matern52(x, truth["ls"])
+        values = truth["mean"] + rng.multivariate_normal(np.zeros(6), covariance)
+        data = rng.binomial(8, special.expit(values))
+        options = {"draws": 120, "tune": 120, "chains": 1, "progress_bar": False}
+        posterior = nutpie.sample(compiled.with_data(data=data), seed=seed, **options)["posterior"]
+        draws = posterior["y_f"].values[0]
+        # The likelihood's rank shows a sampler that ignores the data, which the others cannot.
+        fit = stats.binom.logpmf(data, 8, special.expit(np.vstack([values, draws]))).sum(axis=1)
+        shares = [np.mean(posterior[name].values < value) for name, value in truth.items()]
+        ranks.append([*shares, np.mean(draws[:, 2] < values[2]), np.mean(fit[1:] < fit[0])])
+    assert stats.kstest(ranks, "uniform", axis=0).pvalue.min() > 1e-3
