@@ -224,7 +224,7 @@ def test_gradients_survive_a_spectrum_that_underflows(declare, scales):
         logp, gradient = function(ls)
         assert_allclose(logp, evidence([ls]), rtol=1e-9)
         assert_allclose(
-            gradient, finite_differences(evidence, np.array([ls]), 1e-5 * ls), rtol=1e-5, atol=1e-8
+            gradient, finite_differences(evidence, np.array([ls]), 1e-4 * ls), rtol=1e-5, atol=1e-8
         )
 
 
