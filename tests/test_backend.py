@@ -299,6 +299,30 @@ def test_a_model_can_be_cloned_pickled_and_drawn_from():
     assert_allclose(f, 2 * DATA @ v)
 
 
+@pytest.mark.parametrize("kind", ["marginal", "latent", "centred", "likelihood"])
+def test_a_gp_can_be_pickled_from_any_end_and_drawn_from(kind):
+    x = np.linspace(0, 3, 6)
+    y = np.array([0, 1, 3, 2, 0, 1])
+    with pm.Model() as model:
+        f = pgp.GP("f", kernel=pgp.kernels.Matern52(pm.LogNormal("ls")))
+        if kind == "marginal":
+            variable = f.observe("y", x, y, 0.5)
+        elif kind == "likelihood":
+            variable = f.observe("y", x, y, likelihood=pgp.likelihoods.Poisson())
+        else:
+            variable = pm.Normal("y", f.latent("g", x, centered=kind == "centred"), observed=y)
+    point = [np.full(value.type.shape, 0.2) for value in model.value_vars]
+    function = logp_and_gradient(model)
+    copies = [cloudpickle.loads(cloudpickle.dumps(item)) for item in (model, function, variable)]
+    for copy in (logp_and_gradient(copies[0]), copies[1]):
+        assert_allclose(np.hstack(copy(*point)), np.hstack(function(*point)))
+    mode = "NUMBA" if kind == "marginal" else UNCOMPILED
+    assert_allclose(
+        pm.draw(copies[2], random_seed=0, mode=mode),
+        pm.draw(variable, random_seed=0, mode=UNCOMPILED),
+    )
+
+
 def test_a_callback_runs_under_numba():
     v = pt.tensor(shape=(5,))
     assert_allclose(

@@ -29,6 +29,7 @@ from pgp.backend.program import FAILURE_MESSAGE, SHAPE_MESSAGE, Program
 
 _SLOTS: dict[str, ctypes.c_int64] = {}
 _OCCUPANTS: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
+_NODES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
 
 
@@ -128,19 +129,24 @@ def _funcify_through_python(op: Any, node: Any, **_: Any) -> tuple[Any, None]:
     """Take the GIL and call `perform`, which checks the shapes. `fuse` is the fast way."""
     kinds = [types.Array(numba.from_dtype(np.dtype(x.dtype)), x.ndim, "C") for x in node.outputs]
     kind = kinds[0] if len(kinds) == 1 else types.Tuple(kinds)
-
-    def perform(inputs: Any) -> Any:
-        storage: list[Any] = [[None] for _ in kinds]
-        op.perform(node, inputs, storage)
-        return unwrap([np.require(cell[0], requirements="CW") for cell in storage])
+    handle = id(node)  # Numba would pickle the node itself, with all the data behind it
+    _NODES[handle] = node
 
     @numba_njit
     def call(*inputs: Any) -> Any:
         with numba.objmode(outputs=kind):
-            outputs = perform(inputs)
+            outputs = _perform(handle, inputs)
         return outputs
 
+    call.node = node  # the handle stays good while this code can be called
     return call, None
+
+
+def _perform(handle: int, inputs: Any) -> Any:
+    node = _NODES[handle]
+    storage: list[Any] = [[None] for _ in node.outputs]
+    node.op.perform(node, inputs, storage)
+    return unwrap([np.require(cell[0], requirements="CW") for cell in storage])
 
 
 @register_funcify_and_cache_key(Hold)

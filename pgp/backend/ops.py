@@ -203,11 +203,16 @@ def hold(value: Value) -> Value:
 class Callback(Dispatched):
     """A Python function from one vector to another of known length, without a gradient."""
 
-    __props__ = ("function", "length")
-
     def __init__(self, function: Callable[[Any], Any], length: int) -> None:
         self.function = function
         self.length = length
+
+    # The function may lead back to this Op, so unpickling can hash it before it has any fields.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
 
     def __str__(self) -> str:
         return "Callback"

@@ -32,10 +32,17 @@ _STALE = (
 
 
 def sources_of(model: Any, values: Iterable[Value]) -> list[Any]:
-    """The variables of the model on which the values depend most directly."""
+    """The variables of the model on which the values depend most directly.
+
+    One from `pymc.dims` is stood for by the ordinary tensor that was made from it.
+    """
     named = model.root.named_vars
-    tensors = filter(is_tensor, values)
-    found = cut(tensors, lambda v: is_source(v) or named.get(v.name) is v)
+
+    def is_known(variable: Any) -> bool:
+        has_dims = variable.owner and any(hasattr(x.type, "dims") for x in variable.owner.inputs)
+        return bool(has_dims) or is_source(variable) or named.get(variable.name) is variable
+
+    found = cut(filter(is_tensor, values), is_known)
     return [v for v in found if not isinstance(v, Constant)]
 
 

@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pytensor
 from pytensor.compile import SharedVariable
-from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.random.type import RandomType
 
 from pgp.core.arrays import INTERPRETED, Value, is_tensor
 from pgp.core.tree import Node, walk
@@ -43,13 +43,15 @@ def is_random(variable: Any) -> bool:
 def is_source(variable: Any) -> bool:
     """Whether the variable is random or is data that can be set."""
     return is_random(variable) or (
-        isinstance(variable, SharedVariable) and isinstance(variable, TensorVariable)
+        isinstance(variable, SharedVariable) and not isinstance(variable.type, RandomType)
     )
 
 
 def cut(tensors: Iterable[Any], is_known: Callable[[Any], bool]) -> list[Any]:
     """The known variables on which the tensors depend most directly."""
-    found, seen, waiting = [], set(), list(tensors)
+    found = []
+    seen = set()
+    waiting = list(tensors)
     while waiting:
         variable = waiting.pop()
         if variable in seen:
