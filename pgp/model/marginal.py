@@ -19,6 +19,7 @@ from pgp.inputs import Pairs
 from pgp.model import declaration
 from pgp.model.variable import Law, Watched, sources_of, valid_or_impossible
 from pgp.parameters.binding import Binder
+from pgp.parameters.values import without_dims
 from pgp.plan.planner import holds_features
 from pgp.plan.regression import Regression, shifts
 from pgp.plan.simulator import PriorSimulator
@@ -68,16 +69,15 @@ class Marginal(Law):
         values = [term.covariance(head) for term in regression.terms]
         values += [*shifts(regression.components, regression.data), regression.data.noise_sd()]
         self.sources = sources_of(model, values + tensors_in((regression.terms, regression.data)))
-        self._shapes = [shape_of(source) for source in self.sources]
+        self._shapes = [shape_of(without_dims(source)) for source in self.sources]
         self._binder = Binder(self.sources.__contains__)
         if regression.compresses(covariance):
             regression.system(covariance)  # the pass over the data, and its errors, belong here
 
     def draw(self, rng: Any) -> tuple[Any, Value]:
         rng, seed = pt.random.uniform(size=(1,), dtype="float64", rng=rng, return_next_rng=True)
-        packed = pt.concatenate(
-            [seed, *(source.ravel().astype("float64") for source in self.sources)]
-        )
+        flat = (without_dims(source).ravel().astype("float64") for source in self.sources)
+        packed = pt.concatenate([seed, *flat])
         return rng, Callback(self._simulate, self.length)(packed)
 
     def logp(self, value: Value) -> Value:

@@ -102,7 +102,8 @@ class Observations(Node):
         """Each row's noise precision up to a common factor, or None if that is not fixed."""
         sd = self.noise_sd()
         if ndim(sd) == 0:
-            return np.broadcast_to(1.0, len(self.table))
+            exact = not is_tensor(sd) and sd == 0
+            return np.broadcast_to(np.inf if exact else 1.0, len(self.table))
         with np.errstate(divide="ignore"):
             return None if is_tensor(sd) else sd**-2
 
