@@ -15,15 +15,23 @@ from pgp.core.arrays import is_tensor
 from pgp.core.display import Printable, Section
 from pgp.core.tree import describe, rewrite, tensors_in, walk
 from pgp.errors import InputError
-from pgp.inputs import Pairs, Table
+from pgp.inputs import Pairs
 from pgp.inputs.frames import is_lazy
-from pgp.inputs.rows import as_keys
+from pgp.inputs.rows import as_keys, sets_in
 from pgp.kernels import Kernel
 from pgp.kernels.from_pymc import as_kernel
 from pgp.parameters.binding import Bind, unchanged
 from pgp.parameters.functions import Function
-from pgp.parameters.values import ANY_SIGN, PerGroup, flag, parameter, without_dims
-from pgp.plan.observations import Observations, read_inputs, row_values, value_at
+from pgp.parameters.values import (
+    ANY_SIGN,
+    POSITIVE,
+    PerGroup,
+    flag,
+    number,
+    parameter,
+    without_dims,
+)
+from pgp.plan.observations import Observations, columns_named, read_inputs, row_values, value_at
 from pgp.plan.out_of_core import reduce_lazy
 from pgp.plan.planner import checked_solver
 from pgp.plan.regression import Regression
@@ -158,6 +166,8 @@ class GP(Printable):
         TooLargeError
             If no basis of a reasonable size meets `tol`.
         """
+        if sets_in(domain) is not None:
+            raise InputError("A domain cannot hold a Slope or an Average. Pass (lo, hi).")
         region = domain if isinstance(domain, tuple) else read_inputs(self._components, domain)
         return from_components(
             [
@@ -174,7 +184,9 @@ class GP(Printable):
         Parameters
         ----------
         x : array, Series, DataFrame, DataArray, dict, pm.Data or Dask collection
-            The inputs. Dates are measured in days.
+            The inputs. Dates are measured in days. A `Slope` or an `Average` observes those of F.
+            A list with either in it is several sets of rows, for each of which `y` and `sigma` may
+            have an entry of their own: ``condition([x, Slope(x2)], [y, dy], [0.1, 0.5])``.
         y : array-like or str
             The responses, or the name of a column of `x`. Rows where it is missing are left out.
         sigma : float, one per row, str or PerGroup
@@ -236,7 +248,7 @@ class GP(Printable):
         from pgp.model.latent import latent
 
         components = self._components
-        table = read_inputs(components, x, aside=[offset] if isinstance(offset, str) else [])
+        table = read_inputs(components, x, aside=columns_named(x, offset))
         shift = value_at(row_values(offset, "offset", ANY_SIGN, components, x, table), table)
         by_name = (
             centered if isinstance(centered, Mapping) else dict.fromkeys(self.components, centered)
@@ -254,6 +266,7 @@ class GP(Printable):
         sigma: Any = 0.0,
         *,
         likelihood: Any = None,
+        nu: Any = None,
         offset: Any = 0.0,
         dims: Any = None,
         solver: Any = "auto",
@@ -273,8 +286,13 @@ class GP(Printable):
         likelihood : pgp likelihood or callable, optional
             One of `pgp.likelihoods`, or a function from the predictor to a PyMC distribution, as
             in ``lambda f: pm.Poisson.dist(pm.math.exp(f))``. It takes the place of `sigma`.
+        nu : float or tensor, optional
+            Makes y a multivariate Student-t with these degrees of freedom and the *scale* matrix
+            K + sigma². One unknown factor then multiplies F and the noise together. For outliers
+            in single rows, use ``likelihood=likelihoods.StudentT(nu, sigma)`` instead.
         offset : float, one per row, str or tensor
-            Added to the predictor, as for fixed effects or the log of an exposure.
+            Added to the predictor, as for fixed effects or the log of an exposure. It is added to
+            a slope as it is: a level that belongs to F goes in `mean`.
         dims : str, optional
             The model's dimension for the rows.
 
@@ -290,24 +308,25 @@ class GP(Printable):
         if likelihood is not None:
             from pgp.model.likelihood import observe
 
-            if not (isinstance(sigma, int | float) and sigma == 0):
+            if nu is not None or not (isinstance(sigma, int | float) and sigma == 0):
                 raise InputError(
-                    "Give sigma or likelihood=, not both. A likelihood has its own noise, as in "
-                    "likelihoods.StudentT(nu, sigma)."
+                    f"Give {'sigma' if nu is None else 'nu'} or likelihood=, not both. A likelihood "
+                    "has its own noise, as in likelihoods.StudentT(nu, sigma)."
                 )
             data, checked = read_responses(self._components, x, y, likelihood, offset)
             return observe(name, self._components, data, checked, checked_solver(solver), y, dims)
         typical = declaration.at_start(declaration.current_model("observe")[0])
-        return marginal.observe(
-            name, self._regression(x, y, sigma, offset, solver, typical), y, dims
-        )
+        nu = None if nu is None else number(nu, "nu", POSITIVE)
+        regression = self._regression(x, y, sigma, offset, solver, typical)
+        regression.data = regression.data.replace(nu=nu)
+        return marginal.observe(name, regression, y, dims)
 
     def plan(self, x: Any, sigma: Any = 1.0, *, solver: Any = "auto") -> Plan:
         """Which solver would run on `x`, why, and its cost in time and memory.
 
         Only the form of `sigma` matters: zero, one value or one per row.
         """
-        rows = len(Table.read(x))
+        rows = len(read_inputs(self._components, x, aside=columns_named(x, sigma)))
         return Plan.of(self._regression(x, np.zeros(rows), sigma, 0.0, solver))
 
     def _regression(

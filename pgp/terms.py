@@ -221,8 +221,12 @@ class Term(Node):
 
 
 def terms_of(components: Sequence[Component], rows: Rows) -> tuple[Term, ...]:
-    """The terms of all the components, in order."""
-    return tuple(term for component in components for term in component.terms(rows))
+    """The terms of all the components, in order. It raises if a row is a slope that one lacks."""
+    terms = tuple(term for component in components for term in component.terms(rows))
+    for flags in rows.slope_flags.values():
+        first = np.flatnonzero(np.broadcast_to(flags, len(rows)))[:1]
+        total_covariance(terms, Pairs.diagonal(rows.take(first)))
+    return terms
 
 
 def total_covariance(terms: Sequence[Term], pairs: Pairs) -> Value:

@@ -19,6 +19,7 @@ from pgp.covariance.low_rank import Features
 from pgp.covariance.low_rank.factor import LowRankFactor
 from pgp.errors import DomainError, InputError
 from pgp.inputs import Pairs, Rows
+from pgp.inputs.functionals import read_rows
 from pgp.parameters.values import count
 from pgp.plan.regression import Regression
 from pgp.terms import Component, Selection, select
@@ -45,7 +46,8 @@ class Conditional(Printable):
     """A GP given data, from `GP.condition`. Results are NumPy arrays and describe noise-free F.
 
     In every method, `component` is a name or a list of names to add up (by default, all), and
-    `wrt` is a column by which to differentiate: per unit of it, or per day for dates.
+    `wrt` is a column by which to differentiate: per unit of it, or per day for dates. `x` may be a
+    `Slope`, an `Average`, or a list of those and plain inputs.
     """
 
     def __init__(self, regression: Regression) -> None:
@@ -149,7 +151,7 @@ class Conditional(Printable):
         return View(gaussian.components, gaussian.rows, "y", y, summarise, sample)
 
     def _read(self, x: Any, wrt: Any) -> Rows:
-        return self._regression.rows.like(x).derivative(wrt)
+        return read_rows(x, self._regression.rows.like).derivative(wrt)
 
     def _names(self, component: Selection) -> list[str]:
         return select(self._regression.components, component)

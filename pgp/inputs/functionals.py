@@ -11,12 +11,12 @@ from pgp.core.arrays import Array
 from pgp.errors import InputError
 from pgp.inputs.columns import read_numbers
 from pgp.inputs.frames import require_same_order
-from pgp.inputs.rows import Key, as_keys, end_to_end
+from pgp.inputs.rows import Functional, Key, as_keys, end_to_end, sets_in
 from pgp.inputs.table import Table
 
 
 @dataclass(frozen=True, eq=False)
-class Slope:
+class Slope(Functional):
     """Rows that stand for the derivative of F, to ask about or to observe.
 
     Parameters
@@ -41,7 +41,7 @@ class Slope:
 
 
 @dataclass(frozen=True, eq=False)
-class Average:
+class Average(Functional):
     """Rows that stand for the mean of F over an interval, to ask about or to observe.
 
     Divide a total by the interval's length, which on dates is in days. Where `lower` equals
@@ -97,10 +97,9 @@ class FunctionalTable(Table):
         return self.of(super().keep(rows), kept.slope_flags, kept.widths)
 
 
-def sets_in(x: Any) -> list[Any] | None:
-    """The sets of rows in `x`, or None if it is plain inputs."""
-    listed = list(x) if isinstance(x, list | tuple) else [x]
-    return listed if any(isinstance(item, Slope | Average) for item in listed) else None
+def plain_inputs(x: Any) -> Any:
+    """The inputs within a `Slope` or an `Average`. Anything else is returned as it is."""
+    return x.x if isinstance(x, Slope) else x.lower if isinstance(x, Average) else x
 
 
 def read_rows(x: Any, read: Callable[[Any], Table]) -> Table:
@@ -134,13 +133,11 @@ def _require_plain(x: Any) -> None:
 
 
 def _read_set(item: Any, read: Callable[[Any], Table]) -> Table:
-    if not isinstance(item, Average):
-        _require_plain(item.x if isinstance(item, Slope) else item)
-        return read(item.x if isinstance(item, Slope) else item)
-    lower = read(item.lower)
-    if len(lower) != 1 or (count := len(Table.read(item.upper))) == 1:
-        return lower
-    return _joined([lower], repeats=count)
+    _require_plain(plain_inputs(item))
+    table = read(plain_inputs(item))
+    if isinstance(item, Average) and len(table) == 1:
+        return _joined([table], repeats=len(Table.read(item.upper)))
+    return table
 
 
 def _joined(tables: Sequence[Table], repeats: int = 1) -> Table:
@@ -158,11 +155,12 @@ def _joined(tables: Sequence[Table], repeats: int = 1) -> Table:
         {key: joined[key] for key in joined},
         joined.index if numbered else indexes[0].append(indexes[1:]).repeat(repeats),
         first.named,
-        first.response,
+        next((own.response for own in tables if own.response is not None), None),
         first.aside,
         None if first.reference is first else first.reference,
     )
     table.alias = next((own.alias for own in tables if own.alias and not first.named), None)
+    table.selected = first.selected
     table.watched = [watched for own in tables for watched in own.watched]
     return table
 
@@ -186,7 +184,7 @@ def _sole_input(table: Table, remedy: str) -> Key:
     try:
         keys = keys or list(table.keys(None))
     except InputError:
-        keys = list(table.raw)
+        keys = list(dict.fromkeys(table.keys(fit.selected)) if fit.selected else table.raw)
     if len(keys) != 1:
         raise InputError(f"It is not clear which of the columns {keys} is meant. Pass {remedy}.")
     return keys[0]

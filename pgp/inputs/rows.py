@@ -27,6 +27,16 @@ def as_keys(on: Any, what: str = "on") -> On:
     return tuple(str(key) if isinstance(key, str) else int(key) for key in keys)
 
 
+class Functional:
+    """Inputs whose rows stand for something other than F's values: a `Slope` or an `Average`."""
+
+
+def sets_in(x: Any) -> list[Any] | None:
+    """The sets of rows in `x`, or None if it is plain inputs."""
+    listed = x if isinstance(x, list | tuple) else [x]
+    return list(listed) if any(isinstance(item, Functional) for item in listed) else None
+
+
 @dataclass(frozen=True)
 class Groups:
     """Each row's group. Codes below ``len(levels)`` are groups seen in the fit."""

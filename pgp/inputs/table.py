@@ -13,7 +13,7 @@ from pgp.inputs.frames import Watched, spelled_like, split_columns
 from pgp.inputs.frames import data_value as data_value
 from pgp.inputs.frames import is_lazy as is_lazy
 from pgp.inputs.labels import match_labels, sort_labels, warn_of_spellings
-from pgp.inputs.rows import Groups, Key, On, Rows
+from pgp.inputs.rows import Groups, Key, On, Rows, sets_in
 from pgp.inputs.series import as_series
 from pgp.inputs.text import is_missing
 
@@ -43,6 +43,8 @@ class Table(Rows):
         self.aside = tuple(aside)
         self.alias: str | None = None
         """The name of the Series that is the only column, if it had one."""
+        self.selected: tuple[Key, ...] = ()
+        """The columns of numbers that the model names with ``on=``."""
         self.used: dict[Key, None] = {}
         self.watched: Watched = []
         self._from_index: set[Key] = set()
@@ -53,6 +55,8 @@ class Table(Rows):
     @classmethod
     def read(cls, x: Any, response: Key | None = None, aside: Iterable[Key] = ()) -> "Table":
         """Read `x`. The `response` and `aside` columns are not inputs unless named in `on`."""
+        if sets_in(x) is not None:
+            raise InputError("A Slope or an Average cannot be used here. Pass plain inputs.")
         watched: Watched = []
         raw, index, named = split_columns(x, watched, response)
         table = cls(raw, index, named, aside=aside)

@@ -14,7 +14,7 @@ from pgp.core.tree import tensors_in
 from pgp.covariance import noise_free
 from pgp.covariance.base import Covariance
 from pgp.covariance.low_rank import LowRank
-from pgp.errors import warn
+from pgp.errors import InputError, warn
 from pgp.inputs import Pairs
 from pgp.model import declaration
 from pgp.model.variable import Law, Watched, sources_of, valid_or_impossible
@@ -36,6 +36,8 @@ def observe(name: str, regression: Regression, y: Any, dims: Any) -> Any:
     declaration.check_components(model, regression.components, regression.terms, table)
     if regression.planner.noise_free or holds_features(covariance):
         covariance = _settled_at_start(model, regression)
+    elif isinstance(covariance, LowRank) and not covariance.inner.terms:
+        covariance = _allowing_exact_rows(model, regression)
     # A pm.Data for y stays in the graph and may be set. One for x is laid out once, and watched.
     live = isinstance(y, SharedVariable) and y.ndim == 1 and kept is None
     watched = [(data, then) for data, then in table.watched if not live or data is not y]
@@ -54,7 +56,7 @@ def observe(name: str, regression: Regression, y: Any, dims: Any) -> Any:
 
 
 class Marginal(Law):
-    """y ~ N(means + offset, K + noise)."""
+    """y ~ N(means + offset, K + noise), or the Student-t with that location and scale."""
 
     label = "MarginalGP"
 
@@ -86,10 +88,11 @@ class Marginal(Law):
         observed = (regression.observed, regression.observed.astype("float32"))
         same = not is_tensor(value) and any(np.array_equal(value, own) for own in observed)
         system = regression.system(self.covariance, y=None if same else value)
-        logp = system.log_density()
+        nu = regression.data.nu
+        logp = system.log_density() if nu is None else system.student_log_density(nu)
         if system.factor.nullity:
             logp = pt.where(noise_free.is_reachable(system.factor, system.residual), logp, -np.inf)
-        return valid_or_impossible(logp, regression.terms, regression.data.sigma)
+        return valid_or_impossible(logp, regression.terms, regression.data.sigma, nu)
 
     def _simulate(self, packed: Array) -> Array:
         """A draw from a seed followed by the values of `sources`."""
@@ -108,16 +111,32 @@ class Marginal(Law):
         rng = np.random.default_rng(int(packed[0] * 2**53))
         components, terms, data = bind((regression.components, regression.terms, regression.data))
         sd = data.noise_sd()
+        mixing = 1.0 if data.nu is None else np.sqrt(data.nu / rng.chisquare(data.nu))
         if regression.lazy_statistics:
             assert isinstance(self.covariance, LowRank)
             scales = np.concatenate(
                 [design.prior() for design in self.covariance.bind(bind).designs]
             )
             mean = sum(shift for shift in shifts(components, data) if not ndim(shift))
-            return regression.lazy_statistics.draw(scales, mean, 1.0 if ndim(sd) else sd, rng)
+            sd = 1.0 if ndim(sd) else sd
+            return regression.lazy_statistics.draw(mixing * scales, mean, mixing * sd, rng)
         require_mercer_on(terms, regression.rows)
         function = sum(PriorSimulator(rng)(term, regression.rows, 1)[:, 0] for term in terms)
-        return sum(shifts(components, data)) + function + sd * rng.standard_normal(self.length)
+        noise = sd * rng.standard_normal(self.length)
+        return sum(shifts(components, data)) + mixing * (function + noise)
+
+
+def _allowing_exact_rows(model: Any, regression: Regression) -> Covariance:
+    """Weight space divides by a random sigma, which a list such as [sigma, 0] makes 0 in part."""
+    planner = regression.planner
+    sd = regression.data.noise_sd()
+    if not is_tensor(sd) or not ndim(sd) or np.all(declaration.at_start(model)(sd)):
+        return planner.covariance
+    if planner.solver != "auto" or planner.plain is None:
+        raise InputError(
+            "In weight space, sigma cannot be random in some rows and 0 in others. Use sigma > 0."
+        )
+    return planner.plain
 
 
 def _settled_at_start(model: Any, regression: Regression) -> Covariance:

@@ -1,18 +1,21 @@
 """The data of a fit: inputs, responses, noise and offset, checked against each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pgp.core.arrays import Array, Value, folded, is_tensor, ndim, shape_of
+from pgp.core.arrays import Array, Value, folded, is_tensor, join, ndim, shape_of, slices, spread
 from pgp.core.display import Printable
 from pgp.core.tree import Node, walk
 from pgp.errors import InputError, warn
 from pgp.inputs import Key, Rows, Table
 from pgp.inputs.columns import NUMBERS, as_series, read_numbers
 from pgp.inputs.frames import data_value, is_lazy, require_aligned, require_same_order, spelled_like
+from pgp.inputs.functionals import FunctionalTable, plain_inputs, read_rows
+from pgp.inputs.rows import sets_in
+from pgp.inputs.text import is_missing
 from pgp.parameters.values import (
     ANY_SIGN,
     NON_NEGATIVE,
@@ -43,6 +46,8 @@ class Observations(Node):
     offset: Any
     kept: Array | None
     """Which of the user's rows remain, if some had no y."""
+    nu: Value | None = None
+    """If given, one InvGamma(nu / 2, nu / 2) variable multiplies the variance of F and the noise."""
 
     @classmethod
     def read(
@@ -60,20 +65,11 @@ class Observations(Node):
         `read_y` turns the column y into floats, with NaN where it is missing. Its second argument
         is the table's index, for naming rows in errors.
         """
-        named = [value for value in (sigma, offset) if isinstance(value, str)]
-        labels = [
-            key
-            for value in (sigma, offset)
-            if isinstance(value, PerGroup)
-            for key in value.by or ()
-        ]
-        table = read_inputs(components, x, y if isinstance(y, str) else None, [*named, *labels])
+        response = y if isinstance(y, str) else None
+        aside = columns_named(x, sigma, offset, None if response else y)
+        table = read_inputs(components, x, response, aside)
         require_same_order({"y": y, "sigma": sigma, "offset": offset})
-        if isinstance(y, str):
-            column = table.column(y)
-        else:
-            column = _aligned(data_value(y, table.watched), "y", x, table)
-        y = (read_y or _read_real)(column, table.index)
+        y = (read_y or _read_real)(_responses(y, x, table), table.index)
         kept = np.flatnonzero(~np.isnan(y)) if np.isnan(y).any() else None
         sigma = row_values(sigma, "sigma", NON_NEGATIVE, components, x, table, kept)
         offset = row_values(offset, "offset", ANY_SIGN, components, x, table, kept)
@@ -113,8 +109,14 @@ def read_inputs(
 ) -> Table:
     """Read `x`, setting aside the columns that the components use as labels."""
     labels = [key for component in components for key in component.label_columns()]
-    table = Table.read(x, response, [*aside, *labels])
     selected = [key for node in walk(tuple(components)) for key in getattr(node, "on", None) or ()]
+
+    def read(inputs: Any) -> Table:
+        own = Table.read(inputs, response, [*aside, *labels])
+        own.selected = tuple(key for key in dict.fromkeys(selected) if key not in labels)
+        return own
+
+    table = read_rows(x, read)
     declared = dict.fromkeys([*selected, *labels, *aside, response])
     for name in declared:
         if name not in table.raw and len(twins := spelled_like(name, declared)) > 1:
@@ -123,6 +125,13 @@ def read_inputs(
                 f"columns are {list(table.raw)}. Spell each name as the table does."
             )
     return table
+
+
+def columns_named(x: Any, *values: Any) -> list[Key]:
+    """The columns that values such as `sigma` read, and that are therefore no inputs."""
+    entries = [entry for value in values for entry in _by_set(value, x) or [value]]
+    labels = [key for entry in entries if isinstance(entry, PerGroup) for key in entry.by or ()]
+    return [entry for entry in entries if isinstance(entry, str)] + labels
 
 
 def value_at(value: Any, rows: Rows) -> Value:
@@ -139,7 +148,21 @@ def row_values(
     table: Table,
     kept: Array | None = None,
 ) -> Any:
-    """A checked `sigma` or `offset`: a scalar, one per row, a column's name or a `PerGroup`."""
+    """A checked `sigma` or `offset`: a scalar, one per row, a column's name or a `PerGroup`.
+
+    Where `x` is a list of sets, it may also be a list with one of those for each.
+    """
+    if (entries := _by_set(value, x)) is not None:
+        if all(_same(entry, entries[0]) for entry in entries):
+            return row_values(entries[0], name, sign, components, None, table, kept)
+        values = []
+        for entry, (inputs, own, part) in zip(entries, _sets(x, table), strict=True):
+            rows = np.arange(len(own))
+            rows = rows if kept is None else rows[np.isin(rows + part.start, kept)]
+            if len(rows):
+                entry = row_values(entry, name, sign, components, inputs, own, rows)
+                values.append(spread(value_at(entry, own.keep(rows)), len(rows)))
+        return number(join(values) if values else 0.0, name, sign, max_ndim=1)
     if isinstance(value, str):
         return Column(key=table.find(value))
     if isinstance(value, PerGroup):
@@ -154,7 +177,7 @@ def row_values(
             "f + pgp.GP('noise', kernel=...)."
         )
     value = folded(without_dims(value))
-    if not is_tensor(value) and np.ndim(value):
+    if isinstance(value, list | tuple) or (not is_tensor(value) and np.ndim(value)):
         column = _aligned(value, name, x, table, single=True)
         value = _read_real(column, table.index, name)
     elif is_tensor(value) and shape_of(value) == (len(table), 1):
@@ -168,6 +191,42 @@ def row_values(
     )
 
 
+def _by_set(value: Any, x: Any) -> list[Any] | None:
+    """The value of each set of inputs, if `x` is a list of sets and `value` has one for each."""
+    if isinstance(value, list | tuple) and isinstance(x, list | tuple) and len(value) == len(x):
+        return list(value) if sets_in(x) else None
+    return None
+
+
+def _same(entry: Any, other: Any) -> bool:
+    """Whether two sets have one value, which can then serve new rows too."""
+    if isinstance(entry, str | int | float):
+        return isinstance(other, str | int | float) and entry == other
+    return entry is other and (isinstance(entry, PerGroup) or (is_tensor(entry) and not entry.ndim))
+
+
+def _sets(x: Any, table: Table) -> Iterator[tuple[Any, Table, slice]]:
+    """Each set of inputs in the list `x`, as given and as a table, and its place in `table`."""
+    assert isinstance(table, FunctionalTable)
+    for inputs, part in zip(x, slices(table.sizes), strict=True):
+        yield inputs, table.keep(np.arange(part.start, part.stop)), part
+
+
+def _responses(y: Any, x: Any, table: Table) -> pd.Series:
+    """y as one column."""
+    if (entries := _by_set(y, x)) is None:
+        if isinstance(y, str):
+            return table.column(y)
+        return _aligned(data_value(y, table.watched), "y", x, table)
+    columns = []
+    for entry, (inputs, own, _) in zip(entries, _sets(x, table), strict=True):
+        column = _responses(entry, inputs, own)
+        if isinstance(entry, str) and len(own) and is_missing(column).all():
+            raise InputError(f"Set {len(columns)} of x has nothing in a column {entry!r}. Add it.")
+        columns.append(column)
+    return pd.concat([column for column in columns if len(column)] or columns, ignore_index=True)
+
+
 def _read_real(column: pd.Series, index: pd.Index, name: str = "y") -> Array:
     values, kind = read_numbers(column, name, index, allow_missing=True)
     if kind != NUMBERS:
@@ -178,10 +237,15 @@ def _read_real(column: pd.Series, index: pd.Index, name: str = "y") -> Array:
 def _aligned(values: Any, name: str, x: Any, table: Table, single: bool = False) -> pd.Series:
     if is_lazy(values):
         raise InputError(f"{name} is a Dask collection and x is not. Use .compute().")
+    if isinstance(x, list | tuple) and isinstance(values, list | tuple) and sets_in(x):
+        raise InputError(
+            f"x has {len(x)} sets of rows and {name} has {len(values)} entries. Give a list with "
+            "one entry for each set."
+        )
     column = as_series(values, name)
     if len(column) != len(table) and not (single and len(column) == 1):
         raise _wrong_length(name, (len(column),), len(table))
-    require_aligned({"x": x, name: values})
+    require_aligned({"x": plain_inputs(x), name: values})
     return column
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from scipy import special
 
+from pgp.backend.ops import hold
 from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace, ndim
 from pgp.covariance.base import Covariance, Factor
 from pgp.covariance.low_rank import LowRank
@@ -14,7 +16,7 @@ from pgp.parameters.binding import Bind, unchanged
 from pgp.plan.observations import Observations
 from pgp.plan.planner import Planner, Solver
 from pgp.plan.statistics import Statistics
-from pgp.terms import Component, terms_of
+from pgp.terms import Component, terms_of, total_mean
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,35 @@ class System:
         """The covariance and noise, factorised."""
         return self.covariance.factor(self.noise)
 
+    @property
+    def rank(self) -> int:
+        """The dimension of the data's support."""
+        return self.size - self.factor.nullity
+
     def log_density(self) -> Value:
         """That of the data, on their support if that is a subspace."""
-        rank = self.size - self.factor.nullity
-        return -0.5 * (self.factor.deviance(self.residual) + (rank * LOG_2PI + self.logdet))
+        return -0.5 * (self.factor.deviance(self.residual) + (self.rank * LOG_2PI + self.logdet))
+
+    def student_log_density(self, nu: Value) -> Value:
+        """The same for a multivariate Student-t, whose scale matrix is covariance + noise.
+
+        With q the quadratic form, (ν + n) log(ν + q) is the minimum of t (ν + q) − (ν + n) log t, up
+        to a constant. The best t needs no gradient, which leaves the Gaussian's own fused one.
+        """
+        n = self.rank
+        best = hold((nu + n) / (nu + self.factor.quadratic(self.residual)))
+        xp = namespace(best)
+        deviance = self.factor.deviance(self.residual * best**0.5) + self.logdet
+        deviance += nu * (best - 1) - n + (nu + n) * (xp.log1p(n / nu) - xp.log(best))
+        if is_tensor(nu):
+            log_ratio = xp.gammaln((nu + n) / 2) - xp.gammaln(nu / 2)
+        else:  # the difference would cancel for a large ν
+            log_ratio = special.gammaln(n / 2) - special.betaln(nu / 2, n / 2) if n else 0.0
+        return log_ratio - 0.5 * (deviance + n * xp.log(nu * np.pi))
+
+    def mixing_draws(self, nu: float, size: int, rng: np.random.Generator) -> Array:
+        """Draws, given the data, of the variable that multiplies a Student-t's variances."""
+        return (nu + self.factor.quadratic(self.residual)) / rng.chisquare(nu + self.rank, size)
 
 
 @dataclass
@@ -108,8 +135,10 @@ class Regression:
         assert isinstance(covariance, LowRank)
         statistics, rotated = self._reduced(covariance, y if self.in_memory else None)
         components, data = bind((self.components, self.data))
-        declared = zip((*(c.mean for c in components), data.offset), self._shifts, strict=True)
-        shift = sum((value for value, at_rows in declared if not ndim(at_rows)), 0.0)
+        scalars = [
+            c for c, at_rows in zip(components, self._shifts, strict=False) if not ndim(at_rows)
+        ]
+        shift = total_mean(scalars, self.rows) + (0.0 if ndim(self._shifts[-1]) else data.offset)
         responses = statistics.responses if y is None or self.in_memory else y
         residual = responses - shift * statistics.ones
         if self.planner.noise_free:
