@@ -1,10 +1,11 @@
 """Matplotlib figures. Each function accepts axes and returns them.
 
-A `fit` is a `Posterior` or a `Conditional`. Bands hold `prob` of the noise-free function, from
-about 200 posterior draws.
+A `fit` is a `Posterior` or a `Conditional`. Bands hold `prob` of the noise-free function. They come
+from about 200 posterior draws over all the chains, or from fewer where the data are very many.
 """
 
-from pgp.plots.fitted import band, components, groups, surface
+from pgp.plots.fitted import band, components, groups
+from pgp.plots.maps import surface
 from pgp.plots.unfitted import basis, prior
 
 __all__ = ["band", "basis", "components", "groups", "prior", "surface"]

@@ -1,17 +1,21 @@
-"""Axes, and the inputs that go along them."""
+"""Axes, their labels, and the marks that go on them."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pgp.core.arrays import Array
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows, Table
 from pgp.inputs.columns import DURATIONS, NUMBERS, from_days
-from pgp.inputs.rows import Replaced
-from pgp.terms import Component
+
+_CROWD = 500
+_LETTERS_AN_INCH = 11
+_MOST_TICKS = 40
 
 
 def panels(axes: Any, count: int, columns: int, size: tuple[float, float], **sharing: Any) -> Any:
@@ -32,44 +36,33 @@ def panels(axes: Any, count: int, columns: int, size: tuple[float, float], **sha
     return np.ravel(axes)[:count]
 
 
+def across(count: int, most: int) -> int:
+    """How many panels to put in a row, so that the last row is nearly full."""
+    return math.ceil(count / math.ceil(count / most))
+
+
 def single(ax: Any) -> Any:
     """The given axes, or new ones."""
     return panels(ax, 1, 1, (8, 3.4))[0]
 
 
-def inputs_of(
-    components: Sequence[Component], names: Sequence[str], table: Table
-) -> tuple[list[Key], list[Key]]:
-    """The numeric and the label columns that these components' kernels read."""
-    terms = [term for c in components if c.name in names for term in c.terms(table)]
-    numeric = [key for term in terms for key in term.reads(table).numeric]
-    labelled = [
-        key
-        for term in terms
-        for by in (term.by, *term.reads(table).labelled)
-        if by
-        for key in table.keys(by)
-    ]
-    return list(dict.fromkeys(numeric)), list(dict.fromkeys(labelled))
-
-
-def sweep(table: Table, keys: Sequence[Key], rows: Array, points: int) -> Rows:
-    """For each of `rows`, a regular grid over the range of `keys`, with its other columns kept."""
-    lines = [
-        np.linspace(table.numbers(key).min(), table.numbers(key).max(), points) for key in keys
-    ]
-    grids = [np.tile(grid.ravel(), len(rows)) for grid in np.meshgrid(*lines)]
-    return Replaced(
-        table.take(np.repeat(rows, points ** len(keys))), dict(zip(keys, grids, strict=True))
-    )
+def drawable(numbers: Array, kind: str) -> Any:
+    """Numbers as they should be drawn: dates as dates, and durations in days."""
+    return numbers if kind == DURATIONS else np.asarray(from_days(numbers, kind))
 
 
 def position(rows: Rows, key: Key) -> Any:
-    """A column as it should be drawn: dates as dates, and durations in days."""
-    kind = rows.kind(key)
-    return (
-        rows.numbers(key) if kind == DURATIONS else np.asarray(from_days(rows.numbers(key), kind))
-    )
+    """Where the rows are drawn along a column: an average, at the middle of its interval."""
+    return drawable(rows.numbers(key) + rows.widths.get(key, 0.0) / 2, rows.kind(key))
+
+
+def name_of(rows: Rows, key: Key) -> str:
+    """A column's name in a figure."""
+    while not isinstance(rows, Table):
+        rows = rows.parent
+    if isinstance(key, str):
+        return key
+    return rows.reference.alias or (f"x[{key}]" if len(rows.raw) > 1 else "x")
 
 
 def label_axis(axis: Any, rows: Rows, key: Key) -> None:
@@ -77,14 +70,65 @@ def label_axis(axis: Any, rows: Rows, key: Key) -> None:
     from matplotlib import dates
 
     kind = rows.kind(key)
-    table = rows
-    while not isinstance(table, Table):
-        table = table.parent
-    axis.set_label_text((table.reference.alias or name_of(key)) + " (days)" * (kind == DURATIONS))
+    axis.set_label_text(name_of(rows, key) + " (days)" * (kind == DURATIONS))
     if kind not in (NUMBERS, DURATIONS):
-        axis.set_major_formatter(dates.ConciseDateFormatter(axis.get_major_locator()))
+        room = _inches(axis.axes)[0]
+        locator = dates.AutoDateLocator(minticks=2, maxticks=max(5, round(1.6 * room)))
+        axis.set_major_locator(locator)
+        axis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
 
-def name_of(key: Key) -> str:
-    """A column's name in a figure."""
-    return key if isinstance(key, str) else f"x[{key}]" if key else "x"
+def label_values(ax: Any, text: str) -> None:
+    """Name the vertical axis, in lines that are no longer than the panel is high."""
+    ax.set_ylabel(textwrap.fill(text, max(14, int(_LETTERS_AN_INCH * _inches(ax)[1]))))
+
+
+def label_ticks(ax: Any, labels: Sequence[str]) -> None:
+    """Put labels at 0, 1, …: upright if they would touch, and only some of a crowd."""
+    room = _inches(ax)[0]
+    step = math.ceil(len(labels) / min(_MOST_TICKS, 5 * room))
+    shown = labels[::step]
+    fit = len(shown) * (max(map(len, shown)) + 1) <= _LETTERS_AN_INCH * room
+    ticks = range(0, len(labels), step)
+    ax.set_xticks(ticks, shown, rotation=0 if fit else 90, fontsize=None if fit else "small")
+    ax.set_xlim(-0.5, len(labels) - 0.5)
+
+
+def remark(ax: Any, text: str) -> None:
+    """Say in a corner what was held fixed, leaving the title free."""
+    if text:
+        width = int(1.3 * _LETTERS_AN_INCH * _inches(ax)[0])
+        ax.set_title(textwrap.fill(text, width), loc="right", fontsize="small", color="0.4")
+
+
+def ribbon(ax: Any, where: Any, summary: pd.DataFrame, color: Any, alpha: float) -> None:
+    """An interval along an input, or a bar if the input takes one value."""
+    ends = (summary["lower"], summary["upper"])
+    if (where == where[0]).all():
+        ax.vlines(where, *ends, color=color, alpha=2 * alpha, linewidth=6, zorder=2.5)
+    else:
+        ax.fill_between(where, *ends, color=color, alpha=alpha, linewidth=0, zorder=2.5)
+
+
+def curve(ax: Any, where: Any, values: Any, color: Any) -> None:
+    """A mean along an input, or a dot if the input takes one value."""
+    marker = "o" if (where == where[0]).all() else None
+    ax.plot(where, values, color=color, linewidth=1.2, marker=marker, zorder=3)
+
+
+def points(ax: Any, where: Any, y: Array, **style: Any) -> None:
+    """Data. A few points go on top of the band, and a crowd beneath it."""
+    crowded = len(y) >= _CROWD
+    own = {
+        "marker": ".",
+        "color": "0.2",
+        "markersize": float(np.clip(70 / np.sqrt(len(y)), 1.5, 5)),
+        "alpha": 0.5 if crowded else 0.9,
+        "zorder": 2 if crowded else 4,
+        "rasterized": len(y) > 10 * _CROWD,
+    }
+    ax.plot(where, y, linestyle="none", **(own | style))
+
+
+def _inches(ax: Any) -> Array:
+    return ax.bbox.size / ax.figure.dpi

@@ -1,21 +1,56 @@
-"""Pictures of a fit."""
+"""Pictures of a fit along one input, and the choice of the picture that suits it."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from pgp.conditional.view import View
+from pgp.core.arrays import Array
 from pgp.errors import InputError
-from pgp.inputs import Key, Rows
-from pgp.inputs.rows import Recording, as_keys
-from pgp.plots.canvas import inputs_of, label_axis, name_of, panels, position, single, sweep
-from pgp.terms import Selection, select, total_mean
+from pgp.inputs import Key, Rows, Table
+from pgp.inputs.rows import as_keys
+from pgp.plots import canvas
+from pgp.plots.curves import Curves
+from pgp.plots.maps import draw_mean, surface
+from pgp.plots.quantity import Quantity
+from pgp.plots.roles import Held, Roles, holds_dates, labels_of, moving
+from pgp.terms import Selection
 
-_POINTS, _MOST_POINTS, _MOST_PANELS = 600, 3000, 24
-_FIRST_ROW = np.zeros(1, dtype=int)
+_MOST_PANELS = 24
+_MOST_LINES = 96
+_MOST_EFFECTS = 2000
+
+
+def plot(fit: Any, x: Any = None, **options: Any) -> Any:
+    """Whichever of `surface`, `groups` and `band` shows the fit best, or a band for each input."""
+    quantity, new = Quantity.of(fit, x, options.get("component"))
+    table = quantity.table
+    roles = quantity.roles
+    inputs = moving(table if new is None else new, roles.inputs)
+    each = (Roles.of([component], table) for component in quantity.components)
+    by_group = any(own.inputs and own.groups for own in each)
+    joint = [key for key in roles.joint if key in inputs]
+    chosen: Callable[..., Any] = band
+    if "by" in options or "labels" in options:
+        chosen = groups
+    elif "ax" in options or "along" in options:
+        chosen = groups if by_group and "ax" not in options else band
+    elif roles.sphere and set(roles.sphere) <= set(inputs):
+        chosen = surface
+    elif by_group:
+        chosen = groups
+    elif len(inputs) == 2 and (len(joint) == 2 or not holds_dates(table, inputs[0])):
+        chosen = surface
+    elif len(inputs) > 2 and new is None and (len(joint) > 1 or not holds_dates(table, inputs[0])):
+        return _slices(fit, inputs[:_MOST_PANELS], **options)
+    return chosen(fit, x, **options)
+
+
+def suitable(fit: Any) -> Callable[..., Any]:
+    """The plot that shows this fit best."""
+    return plot
 
 
 def band(
@@ -24,6 +59,11 @@ def band(
     *,
     component: Selection = None,
     wrt: Any = None,
+    along: Any = None,
+    scale: str | None = None,
+    noise: bool = False,
+    sigma: Any = None,
+    offset: Any = None,
     prob: float = 0.89,
     draws: int = 0,
     data: bool = True,
@@ -37,11 +77,22 @@ def band(
     ----------
     fit : Posterior or Conditional
     x : inputs, optional
-        Where to draw. By default, across the range of the data.
+        Where to draw. If it has y's column, those values are drawn as held out. By default the
+        curve runs across the data. A series is then drawn at its own rows. Otherwise covariates
+        are held at their medians and group effects are left out, as a remark on the plot says.
     component, wrt, prob
         As for `Posterior.summary`.
+    along : str or int, optional
+        The column on the horizontal axis, if there are several.
+    scale : "response" or "link", optional
+        By default the total is on the response scale, and components and slopes on the link scale.
+        Counts with an offset by row are drawn as rates, and successes as proportions.
+    noise : bool
+        Add a paler band that holds `prob` of new observations.
+    sigma, offset : optional
+        Those of the rows of `x`, as for `Posterior.summary`.
     draws : int
-        How many draws of the function to add.
+        How many draws of the function to add: in all, not per chain as in a `Posterior`'s methods.
     data : bool
         Show the data, when the total is drawn.
     color, ax : optional
@@ -49,51 +100,55 @@ def band(
     random_seed : optional
         Seeds the draws.
     """
-    view, ax = _view(fit), single(ax)
-    names = select(view.components, component)
-    numeric, labelled = inputs_of(view.components, names, view.table)
-    if not numeric and labelled:
-        return _effects(ax, view, names, tuple(labelled), prob, color)
-    rows = view.table.like(x) if x is not None else _along(view, names, numeric, labelled)
-    key = _moving(rows, numeric or list(view.table.keys(None)))
-    rows = rows.take(np.argsort(rows.numbers(key), kind="stable")).derivative(wrt)
-    whole = len(names) == len(view.components)
-    if data and whole and wrt is None and view.y is not None:
-        _points(ax, position(view.table, key), view.y)
-    _ribbon(ax, position(rows, key), view.summarise(rows, names, prob), color)
+    quantity, new = Quantity.of(fit, x, component, scale, wrt)
+    _require_rows_for(new, sigma, offset)
+    roles = quantity.roles
+    if roles.groups and not roles.inputs and along is None:
+        return _effects(canvas.single(ax), quantity, prob, color)
+    key = _axis(quantity, new, along)
+    joint = moving(quantity.table, roles.joint)
+    if new is None and along is None and len(joint) > 1:
+        raise InputError(
+            f"A band follows one input, and this GP reads {joint}. Choose one with along=, or pass "
+            "x with only one varying."
+        )
+    members = [np.arange(len(quantity.table))]
+    if new is None:
+        curves = Curves.across(quantity, key, members, data, noise)
+    else:
+        curves = Curves.at(quantity, key, new, [np.arange(len(new))], members, data, offset)
+    curves = curves.summarised(prob, noise, sigma=sigma, offset=offset)
+    ax = canvas.single(ax)
+    curves.draw(ax, 0, color)
     if draws:
-        values = view.sample(rows, names, draws, np.random.default_rng(random_seed))
-        ax.plot(position(rows, key), values.T, color=color, linewidth=0.6, alpha=0.5)
-    label = view.name if whole else " + ".join(names)
-    ax.set_ylabel(label if wrt is None else f"d {label} / d {name_of(wrt)}")
-    label_axis(ax.xaxis, rows, key)
+        order, where = curves.line(0)
+        values = curves.quantity.sample(curves.rows, draws, np.random.default_rng(random_seed))
+        ax.plot(where, values.T[order], color=color, linewidth=0.6, alpha=0.5)
+    curves.label(ax)
+    canvas.label_axis(ax.xaxis, curves.rows, key)
+    canvas.remark(ax, curves.remark)
+    _legend([ax])
     return ax
 
 
 def components(fit: Any, x: Any = None, *, prob: float = 0.89, axes: Any = None) -> Any:
-    """One panel for each component: a band, a curve for each group, or an effect for each label.
+    """One panel for each component, on the link scale.
 
-    The parameters are those of `band`, with one Matplotlib axes for each component.
+    It holds a band, a curve for each group, an effect for each label, or a map of the mean. The
+    parameters are those of `band`, with one Matplotlib axes for each component.
     """
-    view = _view(fit)
-    axes = panels(axes, len(view.components), 1, (8, 2.1))
-    for k, (ax, component) in enumerate(zip(axes, view.components, strict=True)):
-        numeric, labelled = inputs_of(view.components, [component.name], view.table)
-        if len(numeric) == 1 and labelled and x is None:
-            first = _first_rows(view, tuple(labelled))[: 4 * _MOST_PANELS]
-            rows = sweep(view.table, numeric, first, 40)
-            means = (
-                view.summarise(rows, [component.name], prob)["mean"]
-                .to_numpy()
-                .reshape(len(first), -1)
-            )
-            ax.plot(
-                position(rows, numeric[0])[:40], means.T, color=f"C{k}", linewidth=0.8, alpha=0.7
-            )
-            label_axis(ax.xaxis, rows, numeric[0])
+    total, new = Quantity.of(fit, x, scale="link")
+    axes = canvas.panels(axes, len(total.names), 1, (8, 2.1))
+    for k, (ax, name) in enumerate(zip(axes, total.names, strict=True)):
+        quantity = replace(total, names=[name], whole=False)
+        roles = quantity.roles
+        color = f"C{k}"
+        if roles.groups and not roles.inputs:
+            _effects(ax, quantity, prob, color)
+        elif len(moving(total.table if new is None else new, roles.joint)) == 2:
+            draw_mean(ax, quantity, new)
         else:
-            band(fit, x, component=component.name, prob=prob, data=False, color=f"C{k}", ax=ax)
-        ax.set_ylabel(component.name)
+            _component(ax, quantity, new, prob, color)
     return axes
 
 
@@ -103,6 +158,12 @@ def groups(
     *,
     by: Any = None,
     labels: Any = None,
+    component: Selection = None,
+    along: Any = None,
+    scale: str | None = None,
+    noise: bool = False,
+    sigma: Any = None,
+    offset: Any = None,
     prob: float = 0.89,
     axes: Any = None,
 ) -> Any:
@@ -110,7 +171,7 @@ def groups(
 
     Parameters
     ----------
-    fit, prob
+    fit, component, along, scale, noise, sigma, offset, prob
         As for `band`.
     x : inputs, optional
         Where to draw, which may include new groups. By default, across the range of the data.
@@ -121,141 +182,144 @@ def groups(
     axes : optional
         One Matplotlib axes for each group.
     """
-    view = _view(fit)
-    table, names = view.table, select(view.components, None)
-    numeric, labelled = inputs_of(view.components, names, table)
-    if not numeric or not (by or labelled):
+    quantity, new = Quantity.of(fit, x, component, scale)
+    _require_rows_for(new, sigma, offset)
+    table = quantity.table
+    grouping = quantity.roles.groups
+    if not quantity.roles.inputs or (by is None and not grouping):
         raise InputError("Small multiples need a numeric input and groups. Use band, or pass by=.")
     keys = table.keys(
-        as_keys(by, "by") or (max(labelled, key=lambda k: len(table.groups((k,)).levels)),)
+        as_keys(by, "by") or (max(grouping, key=lambda k: len(table.groups((k,)).levels)),)
     )
-    first = _first_rows(view, keys)
-    combinations = _first_rows(view, tuple(dict.fromkeys([*keys, *labelled])))
-    if x is not None:
-        rows: Rows = table.like(x)
-    elif len(numeric) == 1 and len(combinations) == len(first):
-        rows = sweep(table, numeric, first, 60)
-    else:  # the total depends on more than the group and one input, so keep to the data
-        rows = table
-    key, owner, fitted = _moving(rows, numeric), _labels(rows, keys), _labels(table, keys)
-    shown = list(owner.unique()[:_MOST_PANELS] if labels is None else labels)
-    if unknown := [label for label in shown if label not in owner]:
+    fitted = labels_of(table, keys)
+    owners = fitted if new is None else labels_of(new, keys)
+    known = table.groups(keys).levels if new is None else owners.unique()
+    shown = list(known[:_MOST_PANELS] if labels is None else labels)
+    if (unknown := [label for label in shown if label not in known]) or not shown:
         raise InputError(
             f"There are no groups {unknown} to draw. Check labels=, or pass x with them."
         )
-    chosen = np.flatnonzero(owner.isin(shown))
-    chosen = chosen[np.argsort(rows.numbers(key)[chosen], kind="stable")]
-    summary, where = view.summarise(rows.take(chosen), names, prob), position(rows, key)[chosen]
-    columns = min(len(shown), max(4, math.ceil(len(shown) / 4)))
-    axes = panels(axes, len(shown), columns, (2.2, 1.9), sharex=True, sharey=True)
+    members = [np.flatnonzero(fitted.isin([label])) for label in shown]
+    key = _axis(quantity, new, along)
+    if new is None:
+        curves = Curves.across(quantity, key, members, True, noise)
+    else:
+        drawn = [np.flatnonzero(owners.isin([label])) for label in shown]
+        curves = Curves.at(quantity, key, new, drawn, members, True, offset)
+    curves = curves.summarised(prob, noise, sigma=sigma, offset=offset)
+
+    width = canvas.across(len(shown), max(4, math.ceil(len(shown) / 4)))
+    size = (2.2, 1.9) if len(shown) > 3 else (8.8 / max(width, 1.1), 2.8)
+    own_figure = axes is None
+    axes = canvas.panels(axes, len(shown), width, size, sharex=True, sharey=True)
+    column = ", ".join(canvas.name_of(table, key) for key in keys)
     for k, (ax, label) in enumerate(zip(axes, shown, strict=True)):
-        own, seen = owner[chosen].isin([label]), fitted.isin([label])
-        if view.y is not None:
-            _points(ax, position(table, key)[seen], view.y[seen])
-        _ribbon(ax, where[own], summary[own], "C0" if seen.any() else "C1")
-        ax.set_title(f"{', '.join(map(name_of, keys))} {label}", fontsize="small")
-        ax.set_ylabel(view.name * (k % columns == 0))
-        if k >= len(shown) - columns:
-            label_axis(ax.xaxis, rows, key)
+        curves.draw(ax, k, "C0" if len(members[k]) else "C1")
+        written = ", ".join(map(str, label)) if isinstance(label, tuple) else label
+        ax.set_title(f"{column} {written}", fontsize="small")
+        if k % width == 0:
+            curves.label(ax)
+        if k >= len(shown) - width:
+            canvas.label_axis(ax.xaxis, curves.rows, key)
+    left_out = labels is None and len(known) > len(shown)
+    remarks = [f"the first {len(shown)} of {len(known):,} groups" * left_out, curves.remark]
+    if own_figure and any(remarks):
+        axes[0].figure.suptitle("; ".join(filter(None, remarks)), fontsize="small", color="0.4")
+    _legend(axes)
     return axes
 
 
-def surface(fit: Any, x: Any = None, *, component: Selection = None, axes: Any = None) -> Any:
-    """Maps of the posterior mean and sd over two inputs.
-
-    The parameters are those of `band`, with two Matplotlib axes.
-    """
-    view = _view(fit)
-    names = select(view.components, component)
-    keys, labelled = inputs_of(view.components, names, view.table)
-    if len(keys) != 2 or (labelled and x is None):
-        raise InputError(
-            f"A map needs two numeric inputs, and this GP reads {keys + labelled}. Choose a "
-            "component that reads two, or pass x with the labels held fixed."
-        )
-    rows = sweep(view.table, keys, _FIRST_ROW, 70) if x is None else view.table.like(x)
-    summary, axes = view.summarise(rows, names, 0.5), panels(axes, 2, 2, (5, 3.6))
-    for ax, statistic, colours in zip(axes, ("mean", "sd"), ("viridis", "magma"), strict=True):
-        # Matplotlib counts dates in days since 1970, as pgp does.
-        drawn = ax.tricontourf(
-            *rows.columns(tuple(keys)), summary[statistic], levels=16, cmap=colours
-        )
-        ax.figure.colorbar(drawn, ax=ax)
-        if statistic == "sd" and len(view.table) <= _POINTS:
-            ax.plot(*view.table.columns(tuple(keys)), ".", color="white", markersize=2)
-        ax.set_title(f"{view.name if component is None else ' + '.join(names)}: {statistic}")
-        for axis, key in zip((ax.xaxis, ax.yaxis), keys, strict=True):
-            axis.update_units(position(rows, key))
-            label_axis(axis, rows, key)
+def _slices(fit: Any, keys: list[Key], axes: Any = None, **options: Any) -> Any:
+    """A band along each input, with the others at their medians."""
+    width = canvas.across(len(keys), 4)
+    own_figure = axes is None
+    axes = canvas.panels(axes, len(keys), width, (2.6, 2.3), sharey=True)
+    for k, (ax, key) in enumerate(zip(axes, keys, strict=True)):
+        band(fit, along=key, ax=ax, **options)
+        remark = ax.get_title("right")
+        ax.set_title("", loc="right")
+        if k % width:
+            ax.set_ylabel("")
+    if own_figure and remark:
+        adjusted = "; data adjusted to match" * ("adjusted" in remark)
+        text = "the other columns at their medians" + adjusted
+        axes[0].figure.suptitle(text, fontsize="small", color="0.4")
     return axes
 
 
-def suitable(fit: Any) -> Callable[..., Any]:
-    """The plot that shows this fit best."""
-    view = _view(fit)
-    read = [inputs_of(view.components, [c.name], view.table) for c in view.components]
-    if any(numeric and labelled for numeric, labelled in read):
-        return groups
-    numeric, labelled = inputs_of(view.components, select(view.components, None), view.table)
-    return surface if len(numeric) == 2 and not labelled else band
+def _axis(quantity: Quantity, new: Table | None, along: Any) -> Key:
+    """The column to follow: the first that varies, among the quantity's and then the fit's."""
+    table = quantity.table
+    if along is not None:
+        return table.keys(as_keys(along, "along"))[0]
+    own = quantity.roles.inputs + quantity.roles.covariates
+    found = moving(table if new is None else new, quantity.roles.inputs)
+    found = found or moving(table if new is None else new, quantity.roles.covariates)
+    if found:
+        return found[0]
+    others = Roles.of(quantity.view.components, table).inputs
+    others = [key for key in others if new is None or key in new.raw]
+    return (moving(table if new is None else new, others) or own or others or table.keys(None))[0]
 
 
-def _view(fit: Any) -> View:
-    if not hasattr(fit, "_view"):
-        raise InputError(f"This plot takes a Posterior or a Conditional, not {type(fit).__name__}.")
-    return fit._view()
+def _component(ax: Any, quantity: Quantity, new: Table | None, prob: float, color: Any) -> None:
+    """A band, or a line for each group."""
+    key = _axis(quantity, new, None)
+    parts = _by_group(quantity.table if new is None else new, quantity.roles.groups)
+    if new is None:
+        curves = Curves.across(quantity, key, parts[:_MOST_LINES], data=False)
+    else:
+        curves = Curves.at(quantity, key, new, parts[:_MOST_LINES], [], data=False)
+    curves = curves.summarised(prob)
+    if len(parts) == 1:
+        curves.draw(ax, 0, color)
+    else:
+        means = curves.summaries[-1]["mean"].to_numpy()
+        for own, where in map(curves.line, range(len(curves.drawn))):
+            ax.plot(where, means[own], color=color, linewidth=0.8, alpha=0.7)
+    curves.label(ax)
+    canvas.label_axis(ax.xaxis, curves.rows, key)
+    canvas.remark(ax, curves.remark)
 
 
-def _along(view: View, names: list[str], numeric: list[Key], labelled: list[Key]) -> Rows:
-    """A grid on the one input; or the data's own rows, if other columns matter too."""
-    if len(numeric) > 1:
-        raise InputError(
-            f"A band follows one input, and this GP reads {numeric}. Pass x with only one varying."
-        )
-    table, means = view.table, Recording(view.table.take(_FIRST_ROW))
-    total_mean([component for component in view.components if component.name in names], means)
-    if labelled or not numeric or means.labelled or set(means.numeric) - set(numeric):
-        return table.take(np.unique(np.linspace(0, len(table) - 1, _MOST_POINTS).astype(int)))
-    return sweep(table, numeric, _FIRST_ROW, int(np.clip(len(table), _POINTS, _MOST_POINTS)))
-
-
-def _moving(rows: Rows, keys: list[Key]) -> Key:
-    """The first of the columns that varies."""
-    return next((key for key in keys if np.ptp(rows.numbers(key))), keys[0])
-
-
-def _first_rows(view: View, by: tuple[Key, ...]) -> Any:
-    return np.unique(view.table.groups(by).codes, return_index=True)[1]
-
-
-def _labels(rows: Rows, keys: tuple[Key, ...]) -> pd.Index:
-    return (
-        rows.labels(keys[0])
-        if len(keys) == 1
-        else pd.MultiIndex.from_arrays([rows.labels(k) for k in keys])
-    )
-
-
-def _effects(
-    ax: Any, view: View, names: list[str], by: tuple[Key, ...], prob: float, color: Any
-) -> Any:
-    rows = view.table.take(_first_rows(view, by))
-    summary, labels = view.summarise(rows, names, prob), [str(label) for label in _labels(rows, by)]
-    ax.vlines(labels, summary["lower"], summary["upper"], color=color)
-    ax.plot(labels, summary["mean"], "o", color=color, markersize=4)
-    ax.set(xlabel=", ".join(map(name_of, by)), ylabel=" + ".join(names))
+def _effects(ax: Any, quantity: Quantity, prob: float, color: Any) -> Any:
+    """An interval for each label."""
+    table = quantity.table
+    keys = quantity.roles.groups
+    members = _by_group(table, keys)
+    remark = f"the first {_MOST_EFFECTS:,} groups" * (len(members) > _MOST_EFFECTS)
+    members = members[:_MOST_EFFECTS]
+    held = Held.of(table, quantity.roles, [], members)
+    places = np.arange(len(members))
+    rows = held.rows(places, {})
+    summary = quantity.summary(rows, prob)
+    ax.vlines(places, summary["lower"], summary["upper"], color=color, zorder=3)
+    size = 4 if len(places) < 100 else 1.5
+    ax.plot(places, summary["mean"], "o", color=color, markersize=size, zorder=5)
+    labels = labels_of(rows, keys)
+    canvas.label_ticks(ax, [", ".join(map(str, x if len(keys) > 1 else [x])) for x in labels])
+    ax.set_xlabel(", ".join(canvas.name_of(table, key) for key in keys))
+    canvas.label_values(ax, quantity.label)
+    canvas.remark(ax, "; ".join(filter(None, [remark, str(held)])))
     return ax
 
 
-def _points(ax: Any, where: Any, y: Any) -> None:
-    """A few points go on top of the band, and a crowd beneath it."""
-    size, alpha, layer = (5, 0.9, 4) if len(y) < 500 else (1.5, 0.5, 2)
-    style = {"markersize": size, "alpha": alpha, "zorder": layer, "rasterized": len(y) > 5000}
-    ax.plot(where, y, ".", color="0.2", **style)
+def _by_group(rows: Rows, keys: list[Key]) -> list[Array]:
+    """The rows of each group that has some."""
+    codes = rows.groups(tuple(keys)).codes if keys else np.zeros(len(rows), dtype=int)
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
 
 
-def _ribbon(ax: Any, where: Any, summary: pd.DataFrame, color: Any) -> None:
-    ax.fill_between(
-        where, summary["lower"], summary["upper"], color=color, alpha=0.25, linewidth=0, zorder=2.5
-    )
-    ax.plot(where, summary["mean"], color=color, linewidth=1.2, zorder=3)
+def _legend(axes: Any) -> None:
+    """Name the held-out points, in the first panel that has some."""
+    for ax in axes:
+        if marks := [line for line in ax.lines if line.get_label() == "held out"]:
+            scale = max(1.0, 5 / marks[0].get_markersize())
+            ax.legend(handles=marks[:1], fontsize="small", markerscale=scale, handletextpad=0)
+            return
+
+
+def _require_rows_for(new: Table | None, sigma: Any, offset: Any) -> None:
+    if new is None and (sigma is not None or offset is not None):
+        raise InputError("sigma and offset describe the rows of x. Pass x with them.")

@@ -11,7 +11,8 @@ from pgp.inputs import Key, Pairs, Rows, Table
 from pgp.parameters.binding import Binder, cut, is_random
 from pgp.plan.observations import read_inputs
 from pgp.plan.simulator import PriorSimulator
-from pgp.plots.canvas import inputs_of, label_axis, position, single
+from pgp.plots.canvas import label_axis, position, single
+from pgp.plots.roles import Roles, moving
 from pgp.process import GP, components_of
 from pgp.terms import Component, total_mean
 
@@ -29,14 +30,17 @@ def prior(f: GP, x: Any, *, draws: int = 5, random_seed: Any = None, ax: Any = N
     random_seed, ax : optional
         A seed, and Matplotlib axes.
     """
-    components, ax, rng = components_of(f), single(ax), np.random.default_rng(random_seed)
+    components = components_of(f)
+    rng = np.random.default_rng(random_seed)
     rows, key = _in_order(components, read_inputs(components, x))
+    ax = single(ax)
     terms = tuple(term for component in components for term in component.terms(rows))
     samples = [
         total_mean(components, rows),
         *(term.covariance(Pairs.diagonal(rows)) for term in terms),
     ]
-    sources, binder = cut(filter(is_tensor, samples), is_random), Binder(is_random)
+    sources = cut(filter(is_tensor, samples), is_random)
+    binder = Binder(is_random)
     for _ in range(draws):
         bind = binder.at(_drawn(sources, rng).__getitem__)
         values = sum(PriorSimulator(rng)(term, rows, 1)[:, 0] for term in bind(terms))
@@ -58,8 +62,9 @@ def basis(f: Any, x: Any, *, ax: Any = None) -> Any:
     ax : optional
         Matplotlib axes.
     """
-    components, ax = components_of(f if isinstance(f, GP) else GP("basis", basis=f)), single(ax)
+    components = components_of(f if isinstance(f, GP) else GP("basis", basis=f))
     rows, key = _in_order(components, read_inputs(components, x))
+    ax = single(ax)
     for component in components:
         functions = component.kernel
         values = (
@@ -78,13 +83,11 @@ def basis(f: Any, x: Any, *, ax: Any = None) -> Any:
 
 
 def _in_order(components: tuple[Component, ...], table: Table) -> tuple[Rows, Key]:
-    numeric = inputs_of(components, [component.name for component in components], table)[0]
-    moving = [key for key in numeric or table.keys(None) if np.ptp(table.numbers(key))]
-    if len(moving) != 1:
-        raise InputError(
-            f"This plot follows one input, and {moving} vary. Pass x with one varying."
-        )
-    return table.take(np.argsort(table.numbers(moving[0]), kind="stable")), moving[0]
+    roles = Roles.of(components, table)
+    keys = moving(table, roles.inputs) or moving(table, roles.numeric or table.keys(None))
+    if len(keys) != 1:
+        raise InputError(f"This plot follows one input, and {keys} vary. Pass x with one varying.")
+    return table.take(np.argsort(table.numbers(keys[0]), kind="stable")), keys[0]
 
 
 def _drawn(variables: list[Any], rng: np.random.Generator) -> dict[Any, Any]:

@@ -1,0 +1,169 @@
+"""What a picture shows of a fit, and the data that belong on the same scale."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pgp.conditional.view import Response, View
+from pgp.core.arrays import Array
+from pgp.errors import InputError
+from pgp.inputs import Key, Rows, Table
+from pgp.inputs.functionals import read_rows
+from pgp.plots.canvas import name_of
+from pgp.plots.roles import Roles, varies_within
+from pgp.terms import Component, Selection, select
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A sum of components, or its slope, on the scale of F or of the response."""
+
+    view: View
+    names: list[str]
+    wrt: Key | None
+    response: Response | None
+    """None on the scale of F."""
+    whole: bool
+    """Whether the total was asked for, so that the data belong with it."""
+
+    @classmethod
+    def of(
+        cls,
+        fit: Any,
+        x: Any = None,
+        component: Selection = None,
+        scale: str | None = None,
+        wrt: Any = None,
+    ) -> tuple["Quantity", Table | None]:
+        """The quantity that these arguments ask for, and the rows of `x`."""
+        if not hasattr(fit, "_view"):
+            raise InputError(
+                f"This plot takes a Posterior or a Conditional, not {type(fit).__name__}."
+            )
+        view = fit._view()
+        new = None if x is None else read_rows(x, view.table.like)
+        rows = view.table if new is None else new
+        if not len(rows):
+            raise InputError("There are no rows to draw. Pass x with some.")
+        names = select(view.components, component)
+        if wrt is not None:
+            wrt = (view.table.plain() if new is None else new).derivative(wrt).wrt
+        elif new is not None and new.slope_flags:
+            if not new.only_slopes or not np.all(new.differentiated):
+                raise InputError("Slopes and values do not share an axis. Draw each set in turn.")
+            wrt = new.wrt
+        if scale not in (None, "link", "response"):
+            raise InputError(f"scale={scale!r} must be 'link' or 'response'.")
+        if scale == "response" and wrt is not None:
+            raise InputError("Slopes are drawn on the link scale. Leave out scale=.")
+        if scale == "response" and view.response is None and view.y is None:
+            raise InputError(
+                "The response scale needs the likelihood, which latent does not know. Use "
+                "observe(..., likelihood=), or apply the link to draws from predict."
+            )
+        whole = len(names) == len(view.components)
+        responds = scale == "response" or (scale is None and whole and wrt is None)
+        return cls(view, names, wrt, view.response if responds else None, whole), new
+
+    @property
+    def table(self) -> Table:
+        """The inputs of the fit."""
+        return self.view.table
+
+    @property
+    def components(self) -> list[Component]:
+        """Those that are added up."""
+        return [component for component in self.view.components if component.name in self.names]
+
+    @cached_property
+    def roles(self) -> Roles:
+        """What they read."""
+        return Roles.of(self.components, self.table)
+
+    @property
+    def label(self) -> str:
+        """The quantity in words."""
+        if not self.whole:
+            name = " + ".join(self.names)
+            name += f": {self.response.label}" if self.response else ""
+        elif self.response:
+            name = self.response.label
+        else:
+            name = self.view.name + ("" if self._additive else " (link scale)")
+        return name if self.wrt is None else f"d {name} / d {name_of(self.table, self.wrt)}"
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """What 0, 1, … stand for, if y is a class."""
+        return self.response.classes if self.response else None
+
+    @cached_property
+    def y(self) -> Array | None:
+        """The data on this scale, with NaN in the rows that observe something else."""
+        source = self.view.response or self.view
+        if not self.whole or source.y is None or not (self.response or self._additive):
+            return None
+        flags = self.table.slope_flags
+        if self.wrt is None:
+            alike = np.not_equal(self.table.constant_weight, 0)
+        else:
+            alike = flags.get(self.wrt, False) & self._additive
+        return np.where(alike, source.y, np.nan) if np.any(alike) else None
+
+    def summary(self, rows: Rows, prob: float) -> pd.DataFrame:
+        """The mean, sd and interval at each row."""
+        if self.response:
+            return self.response.expected(rows, self.names, prob)
+        return self.view.summarise(self._asked(rows), self.names, prob)
+
+    def sample(self, rows: Rows, n: int, rng: np.random.Generator) -> Array:
+        """(n, L) joint draws."""
+        return (self.response or self.view).sample(self._asked(rows), self.names, n, rng)
+
+    def observations(self) -> Response:
+        """The model of new observations, for ``noise=True``."""
+        if self.view.response is None:
+            raise InputError(
+                "noise=True needs a model of y, which latent does not have. Use observe, with "
+                "sigma or likelihood=."
+            )
+        if not self.whole or self.wrt is not None or not (self.response or self._additive):
+            raise InputError(
+                "noise=True describes observations, so it goes with the total on their scale. "
+                "Leave out component=, wrt= and scale=."
+            )
+        return self.view.response
+
+    def shifted(self, y: Array, by: Array) -> Array:
+        """Data as they would be with F lower by `by`. It needs `can_shift`."""
+        return y - by if self._additive else y * np.exp(-by)
+
+    @property
+    def can_shift(self) -> bool:
+        """Whether the link says how the data would move with F."""
+        return self.wrt is None and (self._additive or getattr(self.response, "is_log", False))
+
+    def without_effects(self, members: Sequence[Array]) -> "Quantity":
+        """Without the components of zero mean whose groups vary among the rows of one panel."""
+        table = self.table
+
+        def is_effect(component: Component) -> bool:
+            centred = isinstance(component.mean, float) and component.mean == 0
+            groups = Roles.of([component], table).groups
+            return centred and any(varies_within(table.groups((k,)).codes, members) for k in groups)
+
+        kept = [component for component in self.components if not is_effect(component)]
+        if not Roles.of(kept, table).inputs:
+            return self
+        return Quantity(self.view, [c.name for c in kept], self.wrt, self.response, self.whole)
+
+    @property
+    def _additive(self) -> bool:
+        return self.view.response is None or self.view.response.is_link
+
+    def _asked(self, rows: Rows) -> Rows:
+        return rows if rows.slope_flags else rows.derivative(self.wrt)
