@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pgp import bases, datasets, kernels, likelihoods, plots, priors
 from pgp.conditional import Conditional
 from pgp.core.limits import set_memory_limit
+from pgp.covariance.inducing import Inducing
 from pgp.covariance.vecchia import Vecchia
 from pgp.errors import (
     ApproximationWarning,
@@ -30,6 +31,7 @@ __all__ = [
     "Conditional",
     "DomainError",
     "InconsistentDataError",
+    "Inducing",
     "InputError",
     "NotMercerError",
     "PerGroup",

@@ -319,6 +319,18 @@ CASES = {
         lambda a, b: {"f": ref.radial("Matern32", [a, b], b, ("t", "u")), "line": line_truth(a)},
         noise=by_row,
     ),
+    "all inducing points": Case(
+        pgp.Inducing(40, "fitc"),
+        lambda a, b: (
+            curve("Matern32", [a, b], b, ["t", "u"]) + curve("ExpQuad", b, a, name="g") + line(a)
+        ),
+        lambda a, b: {
+            "f": ref.radial("Matern32", [a, b], b, ("t", "u")),
+            "g": ref.radial("ExpQuad", b, a),
+            "line": line_truth(a),
+        },
+        noise=by_row,
+    ),
     "chain": Case(
         "state_space",
         lambda a, b: curve("Matern52", a, b) + curve("Matern32", b, a, name="g") + line(b),

@@ -34,10 +34,14 @@ def table(n, seed=0, sites="abc"):
     return pd.DataFrame({**columns, "site": rng.choice(list(sites), n)})
 
 
-def lay_out(gp, data, neighbours, **options):
+def lay_out(gp, data, neighbours, scales=None, **options):
     rows = Table.read(data)
     terms = [term for component in gp._components for term in component.terms(rows)]
-    return Vecchia(neighbours).structure(terms, rows, **options), rows
+    return Vecchia(neighbours, scales=scales).structure(terms, rows, **options), rows
+
+
+def with_neighbours(structure, neighbours):
+    return Vecchia(neighbours).on(structure.terms, structure.layout)
 
 
 def matern(ls=0.3, sd=1.0, kind=kernels.Matern32):
@@ -147,7 +151,7 @@ def value_and_gradient(total, mode):
 def test_gradients_match_finite_differences(model):
     data = table(37)
     base = np.random.default_rng(3).standard_normal((37, 2))
-    scales = lay_out(model(POINT), data, 5)[0].scales
+    scales = lay_out(model(POINT), data, 5)[0].layout.scales
 
     def total(p):
         structure, _ = lay_out(model(p), data, 5, scales=scales)
@@ -159,7 +163,7 @@ def test_gradients_match_finite_differences(model):
 
 
 def solved_under(model):
-    scales = lay_out(model(POINT), table(12), 3)[0].scales
+    scales = lay_out(model(POINT), table(12), 3)[0].layout.scales
 
     def total(p):
         factor = lay_out(model(p), table(12), 3, scales=scales)[0].factor(p[4])
@@ -204,11 +208,11 @@ def test_neighbours_are_the_nearest_earlier_rows_in_typical_lengthscales(ls):
         return rewrite(terms, lambda item: np.array(ls) if item is tensor else item)
 
     structure, _ = lay_out(matern(tensor), table(400), 7, typical=typical)
-    assert_array_equal(structure.scales, ls)
+    assert_array_equal(structure.layout.scales, ls)
     points = np.column_stack(structure.rows.columns(("x", "y"))) / ls
     distances = cdist(points, points)
     order = structure.layout.order
-    for wider in (structure, structure.with_neighbours(12)):
+    for wider in (structure, with_neighbours(structure, 12)):
         found = neighbours_of(wider)
         for rank, i in enumerate(order):
             nearest = order[np.argsort(distances[i, order[:rank]])[: wider.neighbours]]
@@ -249,7 +253,7 @@ def test_a_grid_gives_one_answer_in_any_order_units_or_origin(kind):
 def test_the_error_falls_with_neighbours_and_beats_a_random_order():
     structure, _ = lay_out(matern(0.2), table(500), 5)
     exact = np.linalg.slogdet(dense(structure) + 0.01 * np.eye(500))[1]
-    excess = [structure.with_neighbours(m).factor(0.01).logdet - exact for m in (5, 15, 45)]
+    excess = [with_neighbours(structure, m).factor(0.01).logdet - exact for m in (5, 15, 45)]
     assert excess[0] > 3 * excess[1] > 9 * excess[2] > 0  # twice the KL divergence
     shuffled, _ = lay_out(matern(0.2), table(500), 15)
     vars(shuffled.layout)["order"] = np.random.default_rng(0).permutation(500)

@@ -1,21 +1,23 @@
 """Terms and rows → the cheapest exact `Covariance`, or the one that was asked for."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from typing import Protocol
+from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from pgp.core.arrays import Array
 from pgp.core.limits import CHUNK_ENTRIES, memory_limit, require_memory
-from pgp.covariance.base import Cost, Covariance, Structure
+from pgp.covariance.base import Cost, Covariance, Structure, Wrapper
 from pgp.covariance.blocks import Blocks
 from pgp.covariance.dense import Dense
+from pgp.covariance.inducing import InducingStructure
 from pgp.covariance.kronecker import Kronecker
 from pgp.covariance.low_rank import Design, Features, LowRank, design_for
 from pgp.covariance.repeats import Repeats
 from pgp.covariance.state_space import StateSpace
 from pgp.covariance.sum_to_zero import Centred, SumToZero
+from pgp.covariance.vecchia import ApproximateSolver, VecchiaStructure
 from pgp.covariance.zero import Zero
 from pgp.errors import InputError
 from pgp.inputs import Rows
@@ -25,34 +27,33 @@ from pgp.terms import Term
 STRUCTURES: tuple[type[Structure], ...] = (Dense, Blocks, StateSpace, Kronecker)
 SOLVERS = ("auto", "low_rank", *(structure.name for structure in STRUCTURES))
 WAYS_OUT = (
-    "Ways out: for scattered points, solver=pgp.Vecchia(); approximate the kernels with "
-    "f.in_weight_space(domain), or bases.RandomFourier or bases.Nystrom; use Matérn kernels on one "
-    "column, a complete grid, or independent groups (by=), which are exact and fast; or use fewer "
-    "points."
+    "Ways out: for scattered points, solver=pgp.Vecchia(); for a smooth function, "
+    "solver=pgp.Inducing(count); approximate the kernels with f.in_weight_space(domain), or "
+    "bases.RandomFourier or bases.Nystrom; use Matérn kernels on one column, a complete grid, or "
+    "independent groups (by=), which are exact and fast; or use fewer points."
 )
 
 _NARROW = 300  # weights, up to which no structure is worth looking for
 _EQUAL_NOISE_HANDICAP = 30  # how much more slowly a sampler mixes when a grid forces equal noise
-
-
-class ApproximateSolver(Protocol):
-    """An approximation that a user asked for."""
-
-    def structure(self, terms: Sequence[Term], rows: Rows, typical: Bind) -> Structure:
-        """The terms approximated together, laid out for the hyperparameters that `typical` gives."""
-
 
 type Solver = str | ApproximateSolver
 
 
 def checked_solver(solver: object) -> Solver:
     """`solver`, if it names or is one."""
-    if not (solver in SOLVERS if isinstance(solver, str) else hasattr(solver, "structure")):
-        raise InputError(
-            f"solver={solver!r} is unknown. Choose one of {list(SOLVERS)}, or an approximation "
-            "such as pgp.Vecchia(neighbours=30)."
-        )
-    return solver  # type: ignore[return-value]
+    if isinstance(solver, ApproximateSolver) or (isinstance(solver, str) and solver in SOLVERS):
+        return solver
+    raise InputError(
+        f"solver={solver!r} is unknown. Choose one of {list(SOLVERS)}, or an approximation: "
+        "pgp.Vecchia(neighbours=30) or pgp.Inducing(points)."
+    )
+
+
+def approximation_in(covariance: Covariance) -> VecchiaStructure | InducingStructure | None:
+    """The approximate structure within a covariance, if it has one."""
+    while isinstance(covariance, Wrapper):
+        covariance = covariance.inner
+    return covariance if isinstance(covariance, VecchiaStructure | InducingStructure) else None
 
 
 class Planner:
@@ -89,7 +90,14 @@ class Planner:
     def require_memory(self) -> None:
         """Raise if no covariance fits in memory."""
         what = f"Solving {len(self.rows):,} points with the {self.cheapest.name} solver"
-        require_memory(self.cost(self.cheapest).entries, what, WAYS_OUT)
+        require_memory(self.cost(self.cheapest).entries, what, self.ways_out)
+
+    @property
+    def ways_out(self) -> str:
+        """What to do about a covariance that is too large."""
+        if isinstance(self.solver, str):
+            return WAYS_OUT
+        return f"Use fewer {self.solver.unit}, fewer basis functions or groups, or fewer rows."
 
     @cached_property
     def cheapest(self) -> Covariance:
@@ -100,7 +108,8 @@ class Planner:
         """The cheapest covariance in which one structure holds all the terms."""
         if not isinstance(self.solver, str):
             independent = [term.independent() for term in self.terms]
-            return self._on_rows(self.solver.structure(independent, self.rows, self.typical))
+            solver = self.solver.for_sampling()
+            return self._on_rows(solver.structure(independent, self.rows, self.typical))
         offers = (offer for offer in self._structures() if len(offer.terms) == len(self.terms))
         return self._chosen(self._on_rows(o) for o in offers if self.solver in ("auto", o.name))
 
@@ -142,7 +151,7 @@ class Planner:
         if not len(self.rows):
             yield Zero(self.rows, self.terms)
         elif not isinstance(self.solver, str):
-            yield self._approximate(self.solver)
+            yield self._approximate(self.solver.for_sampling() if self.any_noise else self.solver)
         elif self.solver == "dense":
             yield self._plain()
         else:
@@ -181,7 +190,10 @@ class Planner:
         terms = [declared[term.token] for term in structure.terms]
         if all(a.centred == b.centred for a, b in zip(terms, structure.terms, strict=True)):
             return covariance
-        return SumToZero(covariance, terms, self.rows, root_of)
+        # Each term's root has scales of its own.
+        solver = "auto" if isinstance(self.solver, str) else replace(self.solver, scales=None)
+        roots = partial(root_of, solver=solver, typical=self.typical)
+        return SumToZero(covariance, terms, self.rows, roots)
 
     def _joined(self, inner: Covariance) -> Covariance | None:
         """`inner` with every other term in weight space."""
@@ -207,13 +219,9 @@ class Planner:
             t for t, n in zip(kernels, sizes, strict=False) if n <= min(_NARROW, max(sizes) / 10)
         ]
         terms = [term.independent() for term in kernels if term not in small]
-        inner = (
-            self._on_rows(solver.structure(terms, self.rows, self.typical))
-            if terms
-            else Zero(self.rows)
-        )
-        covariance = self._joined(inner)
-        if covariance is None:
+        structure = solver.structure(terms, self.rows, self.typical) if terms else None
+        covariance = self._joined(self._on_rows(structure) if structure else Zero(self.rows))
+        if covariance is None or (self.noise_free and isinstance(structure, InducingStructure)):
             raise InputError(f"{solver!r} needs noise in every row of this model. Use sigma > 0.")
         return covariance
 

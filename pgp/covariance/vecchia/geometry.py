@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from pgp.core.arrays import Array
+from pgp.core.tree import tensors_in
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows
-from pgp.kernels import Kernel
+from pgp.inputs.rows import Transformed
+from pgp.kernels import Kernel, OnSphere
 from pgp.kernels.base import Combination
 from pgp.kernels.nonstationary import Scaled
 from pgp.kernels.radial import RadialKernel
@@ -25,6 +27,11 @@ def _radial_axes(term: Term, kernel: Kernel, rows: Rows) -> Iterator[tuple[Any, 
     """The columns, their lengthscales and the keys read, for each radial kernel within `kernel`."""
     if isinstance(kernel, RadialKernel):
         yield rows.columns(kernel.on), kernel.lengthscales(rows), rows.keys(kernel.on)
+    elif isinstance(kernel, OnSphere):
+        mapped = Transformed(rows, kernel.coordinates(rows))
+        inner_axes = [axes[:2] for axes in _radial_axes(term, kernel.kernel, mapped)]
+        for columns, lengthscales in inner_axes or [(mapped.columns(None), [kernel.radius] * 3)]:
+            yield columns, lengthscales, rows.keys(kernel.on)
     elif (form := kernel.radial_form(rows)) is not None:
         yield form.columns, form.lengthscales, term.replace(kernel=kernel).reads(rows).numeric
     elif isinstance(kernel, Combination):
@@ -46,7 +53,7 @@ def _axes(term: Term, rows: Rows) -> list[tuple[Array, Any]]:
 
 
 def _scale(column: Array, lengthscale: Any) -> float:
-    if lengthscale is None:
+    if lengthscale is None or tensors_in(lengthscale):  # a plan has no values for tensors
         return float(np.std(column)) if len(column) and np.ptp(column) else 1.0
     if isinstance(lengthscale, PerGroup):
         return float(np.median(np.abs(lengthscale.values)))
@@ -87,7 +94,7 @@ def spaces_of(terms: Sequence[Term], rows: Rows, scales: Array) -> list[Space]:
     sizes = [len(columns) for columns in coordinates]
     if scales.shape != (sum(sizes),) or not (np.isfinite(scales) & (scales > 0)).all():
         raise InputError(
-            f"Vecchia needs {sum(sizes)} positive, finite lengths to scale the inputs by, but has "
+            f"The solver needs {sum(sizes)} positive, finite lengths to scale the inputs, but has "
             f"{scales.tolist()}. Check the lengthscales' priors, and that a saved fit is opened "
             "with the model that it came from."
         )

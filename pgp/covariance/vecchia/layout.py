@@ -23,6 +23,12 @@ from pgp.inputs import Rows
 from pgp.terms import Term
 
 
+def cells_of(terms: Sequence[Term], rows: Rows) -> Cells:
+    """The inputs at which the sum of `terms` has a value of its own."""
+    columns = [c for term in terms for c in term.membership(rows) + term.coordinates(rows)]
+    return Cells.of(list({id(column): column for column in columns}.values()), len(rows))
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """Rows are stored with nearby ones together, and conditioned on one another in `order`."""
@@ -33,15 +39,14 @@ class Layout:
     spaces: list[Space]
 
     @classmethod
-    def of(cls, terms: Sequence[Term], rows: Rows, scales: Array | None) -> "Layout":
-        """The layout for these scales, or else for the terms' own, which must be numbers."""
-        columns = [c for term in terms for c in term.membership(rows) + term.coordinates(rows)]
-        cells = Cells.of(list({id(column): column for column in columns}.values()), len(rows))
+    def of(cls, terms: Sequence[Term], rows: Rows, scales: Sequence[float] | None) -> "Layout":
+        """The layout for these scales, or else for the terms' own."""
+        cells = cells_of(terms, rows)
         distinct = rows.take(cells.first)
-        scales = typical_scales(terms, distinct) if scales is None else np.array(scales, float)
-        spaces = spaces_of(terms, distinct, scales)
+        lengths = typical_scales(terms, distinct) if scales is None else np.array(scales, float)
+        spaces = spaces_of(terms, distinct, lengths)
         cells = cells.reordered(local_order(np.hstack([s.points(distinct) for s in spaces])))
-        return cls(cells, rows.take(cells.first), scales, spaces)
+        return cls(cells, rows.take(cells.first), lengths, spaces)
 
     def points(self, rows: Rows) -> list[Array]:
         """Some rows in each space."""

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 
 from pgp.core.arrays import Array
 from pgp.core.limits import chunks
+from pgp.core.progress import tracked
 
 _GROWTH = 1.5
 
@@ -43,6 +44,22 @@ def coarse_to_fine(points: Array) -> Array:
     # Coarse levels leave the ties of a grid shuffled, rather than sorted by rounding errors.
     level = np.floor(2 * np.log2(squared + 1))
     return order[np.argsort(-level[order], kind="stable")]
+
+
+def farthest_first(points: Array, size: int) -> Array:
+    """So many rows: the one nearest the middle, and then always the farthest from those before."""
+    columns = np.ascontiguousarray(points.T)
+
+    def squared_distances(point: Array) -> Array:
+        return ((columns - point[:, None]) ** 2).sum(axis=0)
+
+    chosen = [squared_distances(columns.mean(axis=1)).argmin()]
+    nearest = np.full(len(points), np.inf)
+    for _ in tracked(range(size - 1), "Choosing inducing points"):
+        nearest = np.minimum(nearest, squared_distances(points[chosen[-1]]))
+        nearest[chosen[-1]] = -1.0
+        chosen.append(nearest.argmax())
+    return np.array(chosen)
 
 
 def earlier_neighbours(spaces: Sequence[Array], order: Array, count: int) -> Array:

@@ -1,9 +1,10 @@
-"""The option with which users ask for Vecchia's approximation."""
+"""The option with which users ask for Vecchia's approximation, and what all such options share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
-from pgp.core.arrays import Array
+from pgp.covariance.base import Structure
 from pgp.covariance.vecchia.layout import Layout
 from pgp.covariance.vecchia.structure import VecchiaStructure
 from pgp.errors import InputError
@@ -12,17 +13,51 @@ from pgp.parameters.binding import Bind, unchanged
 from pgp.parameters.values import count
 from pgp.terms import Term
 
-MOST_NEIGHBOURS = 500
+
+@dataclass(frozen=True, eq=False)
+class ApproximateSolver:
+    """An approximation that a user asks for. Its structures keep it, settled, as their `solver`."""
+
+    unit: ClassVar[str]
+    """What `size` counts."""
+    most: ClassVar[int]
+    """The limit on `size`."""
+
+    scales: tuple[float, ...] | None = field(default=None, kw_only=True, repr=False)
+    """Once settled, the lengths that the inputs were scaled by. They give the same layout again."""
+
+    @property
+    def size(self) -> int:
+        """The number that sets both the accuracy and the cost."""
+        raise NotImplementedError
+
+    def resized(self, size: int) -> Self:
+        """The same approximation with another `size`."""
+        raise NotImplementedError
+
+    def for_sampling(self) -> Self:
+        """The approximation to use where F is sampled rather than integrated out."""
+        return self
+
+    def structure(self, terms: Sequence[Term], rows: Rows, typical: Bind = unchanged) -> Structure:
+        """The terms approximated together. `typical` gives the lengthscales that scale the rows."""
+        terms = tuple(terms)
+        layout = Layout.of(typical(terms) if self.scales is None else terms, rows, self.scales)
+        return replace(self, scales=tuple(layout.scales.tolist())).on(terms, layout)
+
+    def on(self, terms: tuple[Term, ...], layout: Layout) -> Structure:
+        """Like `structure`, for rows that are laid out already."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Vecchia:
+class Vecchia(ApproximateSolver):
     """Vecchia's approximation, for many scattered points. Pass it as ``solver=``.
 
     The distinct inputs are put in an order that runs from coarse to fine, and each is conditioned
     only on its nearest earlier ones. Distances are measured in typical lengthscales, and the
     neighbours are found once. The result depends neither on the order of the rows nor on the units
-    of the inputs.
+    of the inputs. Trends, covariates and group effects stay exact.
 
     Parameters
     ----------
@@ -33,31 +68,29 @@ class Vecchia:
 
     Examples
     --------
-    >>> solver = Vecchia(neighbours=30)
+    >>> Vecchia(neighbours=30)
+    Vecchia(neighbours=30)
     """
+
+    unit = "neighbours"
+    most = 500
 
     neighbours: int = 30
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "neighbours", count(self.neighbours, "neighbours"))
-        if self.neighbours > MOST_NEIGHBOURS:
+        if self.neighbours > self.most:
             raise InputError(
-                f"neighbours={self.neighbours} is over the limit of {MOST_NEIGHBOURS}. Between 15 "
+                f"neighbours={self.neighbours} is over the limit of {self.most}. Between 15 "
                 "and 60 serve most data. For the exact answer, leave out solver=."
             )
 
-    def structure(
-        self,
-        terms: Sequence[Term],
-        rows: Rows,
-        typical: Bind = unchanged,
-        scales: Array | None = None,
-    ) -> VecchiaStructure:
-        """The approximation to the sum of `terms` on `rows`.
+    @property
+    def size(self) -> int:
+        return self.neighbours
 
-        `typical` gives numbers for the hyperparameters, which scale the inputs. The `scales` of an
-        earlier structure take their place, and give the same neighbours again.
-        """
-        terms = tuple(terms)
-        layout = Layout.of(typical(terms) if scales is None else terms, rows, scales)
-        return VecchiaStructure(terms, layout, self.neighbours)
+    def resized(self, size: int) -> Self:
+        return replace(self, neighbours=size)
+
+    def on(self, terms: tuple[Term, ...], layout: Layout) -> VecchiaStructure:
+        return VecchiaStructure(terms, layout, self)

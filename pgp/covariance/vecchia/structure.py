@@ -1,8 +1,10 @@
 """The covariance under Vecchia's approximation, and its sparse root."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from pgp.core.arrays import LOG_2PI, Array, Value, namespace, spread
+from pgp.core.arrays import LOG_2PI, Value, namespace, spread
 from pgp.covariance.base import Cost, Reparameterised, Structure
 from pgp.covariance.vecchia.factor import VecchiaFactor
 from pgp.covariance.vecchia.layout import Layout
@@ -13,6 +15,9 @@ from pgp.covariance.vecchia.regression import radial_forms
 from pgp.covariance.vecchia.triangle import Triangle
 from pgp.inputs import Pairs
 from pgp.terms import Term, total_covariance
+
+if TYPE_CHECKING:
+    from pgp.covariance.vecchia.option import Vecchia
 
 NUGGET = 1e-9
 """The share of its variance that a latent value gains when its neighbours nearly fix it."""
@@ -27,27 +32,23 @@ class VecchiaStructure(Structure):
 
     name = "vecchia"
 
-    def __init__(self, terms: tuple[Term, ...], layout: Layout, neighbours: int) -> None:
+    def __init__(self, terms: tuple[Term, ...], layout: Layout, solver: "Vecchia") -> None:
         self.terms = terms
         self.layout = layout
+        self.solver = solver
         self.cells = layout.cells
         self.rows = layout.rows
         self.root_size = len(self.rows)
-        self.neighbours = min(neighbours, len(self.rows) - 1)
-        self._asked = neighbours
+        self.neighbours = min(solver.neighbours, len(self.rows) - 1)
         self.reason = (
             f"each of {len(self.rows):,} distinct inputs is conditioned on its "
             f"{self.neighbours} nearest earlier ones"
         )
 
     @property
-    def scales(self) -> Array:
-        """The lengths by which the inputs were scaled, which `Vecchia.structure` accepts back."""
-        return self.layout.scales
-
-    def with_neighbours(self, neighbours: int) -> "VecchiaStructure":
-        """The same rows in the same order, with another number of neighbours."""
-        return VecchiaStructure(self.terms, self.layout, neighbours)
+    def is_exact(self) -> bool:
+        """Whether every input is conditioned on all the earlier ones."""
+        return self.neighbours == len(self.rows) - 1
 
     def cost(self, columns: int = 1) -> Cost:
         width = self.neighbours + 1
@@ -58,7 +59,7 @@ class VecchiaStructure(Structure):
         return Cost(len(self.rows) * flops, len(self.rows) * entries)
 
     def factor(self, noise: Value) -> VecchiaFactor:
-        predictor = Predictor(self.terms, self.layout, self._asked, noise)
+        predictor = Predictor(self.terms, self.layout, self.solver.neighbours, noise)
         return VecchiaFactor(self, noise, self._triangle(noise), predictor)
 
     def root_times(self, white: Value) -> Value:
