@@ -5,12 +5,13 @@ from functools import cached_property
 import numpy as np
 
 from pgp.conditional.guards import require_mercer_on
-from pgp.core.arrays import EPSILON, Array
+from pgp.conditional.rounding import Doubts, may_matter
+from pgp.core.arrays import Array
 from pgp.core.limits import chunks, require_memory
 from pgp.covariance import noise_free
 from pgp.covariance.base import Covariance, Factor, Names, rows_then
-from pgp.covariance.dense.factor import WELL_POSED
-from pgp.errors import InconsistentDataError, NotMercerError, warn
+from pgp.covariance.roots import WELL_POSED
+from pgp.errors import InconsistentDataError, NotMercerError
 from pgp.inputs import Pairs, Rows
 from pgp.parameters.binding import Bind, unchanged
 from pgp.plan.planner import holds_features
@@ -20,9 +21,14 @@ from pgp.terms import total_covariance, total_mean
 
 
 class Gaussian:
-    """The evidence, and the means, variances and joint draws of any sum of components."""
+    """The evidence, and the means, variances and joint draws of any sum of components.
 
-    def __init__(self, regression: Regression, bind: Bind = unchanged) -> None:
+    Each warns if rounding may have spoilt it. Draws that share the set `said` do so once.
+    """
+
+    def __init__(
+        self, regression: Regression, bind: Bind = unchanged, said: set[str] | None = None
+    ) -> None:
         self.regression = regression
         self.bind = bind
         self.rows = regression.rows
@@ -36,6 +42,9 @@ class Gaussian:
             size = np.linalg.norm(regression.observed) + np.linalg.norm(self.system.residual)
             labels = getattr(self.rows, "index", ())
             noise_free.require_reachable(self.factor, self.system.residual, size, labels)
+        self.doubts = Doubts(self.terms, self.rows, self.data.noise_sd(), self.system, said)
+        if bind is unchanged:
+            self.doubts.about_fit()
 
     @cached_property
     def on_rows(self) -> System:
@@ -47,18 +56,13 @@ class Gaussian:
     @property
     def logp(self) -> float:
         """The log density of the data, on their support if that is a subspace."""
-        finite = all(term.kernel.finite for term in self.terms)
-        exact = self.layout.name == "state_space" or (finite and not np.any(self.system.noise))
-        dropped = self.factor.nullity > self.layout.nullity(self.data.exact())
-        if not exact and (dropped or self.factor.least_pivot < 1e3 * EPSILON):
-            warn(
-                "The covariance is singular to float64 precision, so logp has few or no correct "
-                "digits. Use a larger sigma."
-            )
-        return float(self.system.log_density())
+        logp = float(self.system.log_density())
+        self.doubts.about_logp(logp)
+        return logp
 
     def mean(self, new: Rows, names: Names) -> Array:
         """(L,) posterior means."""
+        self.doubts.about_means(new, names)
         prior = total_mean([c for c in self.components if c.name in names], new)
         return self.factor.mean(new, names, self.system.residual[:, None])[:, 0] + prior
 
@@ -73,17 +77,26 @@ class Gaussian:
                     f"The custom kernel gives the variance {variance.min():.8g} at a new input, so "
                     "it is not a Mercer kernel. Build it from sums and products of valid kernels."
                 )
+        self.doubts.about_variances(new, names, variance, joint=False)
         return variance.clip(0)
 
     def covariance(self, new: Rows, names: Names, others: Names) -> Array:
         """The posterior covariance of one sum of components with another."""
         require_memory(4 * len(new) ** 2, "This covariance", "Use .var, or fewer points.")
         self._require_mercer(new, names)
-        return self.factor.cross_covariance(new, names, others)
+        covariance = self.factor.cross_covariance(new, names, others)
+        if set(names) == set(others):
+            self.doubts.about_variances(new, names, covariance.diagonal())
+        else:
+            self.doubts.about_variances(new, names)
+            self.doubts.about_variances(new, others)
+        return covariance
 
     def draws(self, new: Rows, names: Names, n: int, rng: np.random.Generator) -> dict[str, Array]:
         """(L, n) joint draws of each component."""
         self._require_mercer(new, names)
+        self.doubts.about_means(new, names)
+        self.doubts.about_variances(new, names)
         residual = self.system.residual[:, None]
         batches = [
             self.factor.draw(
@@ -99,7 +112,7 @@ class Gaussian:
         }
 
     def _solve(self) -> tuple[Covariance, System]:
-        """The planned covariance, unless rounding would spoil it and a more careful one would not."""
+        """The planned covariance, unless a more careful one would suffer less from rounding."""
         regression = self.regression
         planner = regression.planner
         layout = planner.covariance
@@ -124,6 +137,22 @@ class Gaussian:
         custom = [term for term in self.terms if term.is_custom and term.name in names]
         if custom:
             require_mercer_on(custom, rows_then(self.rows, new.plain()))
+
+
+def doubt_about_sampling(regression: Regression, bind: Bind) -> str | None:
+    """Why rounding may spoil the logp and gradient of `observe` at these values, if it may."""
+    try:
+        with np.errstate(all="ignore"):
+            system = regression.system(regression.planner.covariance, bind)
+            sd = bind(regression.data).noise_sd()
+            terms = bind(regression.terms)
+            # On tensors, centring loses digits sooner than the bound allows for.
+            centred = any(term.centred for term in terms)
+            if not centred and not may_matter(terms, regression.rows, sd, system):
+                return None
+            return Gaussian(regression, bind).doubts.about_sampling()
+    except (InconsistentDataError, NotMercerError) as error:
+        return str(error)
 
 
 def _sound(factor: Factor) -> bool:

@@ -45,6 +45,30 @@ class Reparameterised:
     log_density: Value
 
 
+@dataclass(frozen=True)
+class BackwardError:
+    """What rounding does to a factor: its results are exact for a slightly different problem."""
+
+    scales: sparse.csr_array
+    """B, such that S is off by about ε B G Bᵀ, for a G with random entries near 1."""
+    terms: tuple[Term, ...]
+    """Those whose covariances are rounded in that way. Any others enter by their features."""
+    values: Array | None = None
+    """Each row's value is off by about ε times this, through the features."""
+    share: float = 0.0
+    """The relative error that the features leave in variances, and their error in `logdet`."""
+    drift: float = 0.0
+    """The error that the features leave in means, in posterior sds."""
+    pull: float = 0.0
+    """For means, a floor under |Bᵀα|, where prediction rounds more than the density does."""
+    nugget: float = 0.0
+    """The share of the prior variance that is added to new rows in covariances and draws."""
+    rank_in_doubt: bool = False
+    """Whether some of the `nullity` may be due to rounding."""
+    misfit: float = 0.0
+    """If rows were then dropped that say more than the others, their misfit in their own sds."""
+
+
 class Simulator(Protocol):
     """Draws terms from their priors, through whichever structure is cheapest on the given rows."""
 
@@ -84,6 +108,10 @@ class Covariance:
     def factor(self, noise: Value) -> "Factor":
         """K + diag(noise), for one variance or one a row. A tensor anywhere gives graphs."""
         raise NotImplementedError
+
+    def graph_factor(self, noise: Array) -> "Factor":
+        """`factor` on numbers by the algebra that tensors get, which may round differently."""
+        return self.factor(noise)
 
     def suits_exact_rows(self, exact: Array) -> bool:
         """Whether `factor` can do without noise in these rows."""
@@ -230,6 +258,12 @@ class Factor:
     def tolerance(self, residual: Array) -> float:
         """The length of the residual's part outside the range that rounding may account for."""
         return 0.0
+
+    def backward_error(self, residual: Array) -> BackwardError:
+        """By default, that of rounding each entry of K."""
+        terms = self.covariance.terms
+        variances = total_covariance(terms, Pairs.diagonal(self.covariance.rows))
+        return BackwardError(sparse.diags_array(np.sqrt(abs(variances)), format="csr"), terms)
 
     def independent_rows(self, width: int) -> list[tuple[slice, "Factor"]]:
         """S as factors of independent runs of rows, each short enough for `width` columns."""

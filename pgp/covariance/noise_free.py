@@ -57,17 +57,19 @@ class Subspace:
     fixed: Array
     free: Array
     triangle: Array
+    least: float
+    """The least singular value that was kept, as a share of the largest, regardless of units."""
 
     @classmethod
     def of(cls, features: Array) -> "Subspace":
         """The solutions for these constraints Φ."""
-        span = column_span(features)
+        span, least = column_span(features)
         rank = span.shape[1]
         # Large rows first keep the factorisation accurate when the scales differ widely.
         order = np.argsort(-np.linalg.norm(features, axis=0))
         directions, upper = linalg.qr((span.T @ features).T[order])
         directions = directions[np.argsort(order)]
-        return cls(span, directions[:, :rank], directions[:, rank:], upper[:rank])
+        return cls(span, directions[:, :rank], directions[:, rank:], upper[:rank], least)
 
     @property
     def logdet(self) -> float:
@@ -95,14 +97,15 @@ def condition_weights(
     return logdet + (white**2).sum(), xp.dot(white, gain), covariance - xp.dot(gain.T, gain)
 
 
-def column_span(matrix: Array) -> Array:
-    """An orthonormal basis of the columns' span, with the rank judged regardless of their units."""
+def column_span(matrix: Array) -> tuple[Array, float]:
+    """An orthonormal basis of the columns' span, and `Subspace.least`."""
     norms = np.linalg.norm(matrix, axis=0)
     if not norms.any():
-        return np.zeros((len(matrix), 0))
+        return np.zeros((len(matrix), 0)), 1.0
     scaled = matrix / np.maximum(norms, _ROUNDING * norms.max())
     vectors, values, _ = np.linalg.svd(scaled, full_matrices=False)
-    return vectors[:, values > 20 * max(matrix.shape) * EPSILON * values[0]]
+    kept = values > 20 * max(matrix.shape) * EPSILON * values[0]
+    return vectors[:, kept], values[kept][-1] / values[0]
 
 
 def is_reachable(factor: Factor, residual: Value) -> Value:

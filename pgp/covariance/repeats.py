@@ -1,6 +1,7 @@
 """Repeated inputs, merged exactly: the inner covariance sees each cell's weighted mean."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
@@ -8,6 +9,7 @@ from scipy import sparse
 from pgp.core.arrays import Array, Value, is_tensor, namespace, spread, take
 from pgp.covariance import noise_free
 from pgp.covariance.base import (
+    BackwardError,
     Cost,
     Covariance,
     Factor,
@@ -120,6 +122,10 @@ class SortedFactor(Factor):
 
     def tolerance(self, residual: Array) -> float:
         return self.inner.tolerance(self.means(residual[:, None])[:, 0])
+
+    def backward_error(self, residual: Array) -> BackwardError:
+        inner = self.inner.backward_error(self.means(residual))
+        return replace(inner, scales=inner.scales[self.cells.of_row])
 
     def inverse_diagonal(self) -> Array:
         return take(self.inner.inverse_diagonal(), self.cells.scatter)

@@ -9,6 +9,8 @@ from pgp.core.arrays import EPSILON, Array, Value
 from pgp.errors import NotMercerError
 
 MERCER_TOLERANCE = 1e-8
+WELL_POSED = 1e-8
+"""The least pivot, as a share of the variance, at which a plain factorisation is trusted."""
 NUGGET = 1e-9
 """The share of its variance that a latent value gains when its matrix is nearly singular."""
 NEEDS_NUGGET = 1e-6

@@ -8,7 +8,7 @@ from scipy import sparse
 from pgp.core.arrays import Array, Value, is_tensor, namespace, ndim, take
 from pgp.core.limits import chunks
 from pgp.covariance import noise_free
-from pgp.covariance.base import Cost, Covariance, Factor, Names, Reparameterised
+from pgp.covariance.base import BackwardError, Cost, Covariance, Factor, Names, Reparameterised
 from pgp.inputs import Rows
 from pgp.terms import Term
 
@@ -108,6 +108,9 @@ class Diagonal(Factor):
     def outside_range(self, values: Value) -> Value:
         """These coordinates are the rows themselves."""
         return values * self.exact[:, None]
+
+    def backward_error(self, residual: Array) -> BackwardError:
+        return BackwardError(sparse.csr_array((self.size, 0)), ())
 
     def inverse_diagonal(self) -> Array:
         return np.ravel(self._precision) * np.ones(self.size)

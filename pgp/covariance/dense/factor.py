@@ -1,14 +1,17 @@
 """One Cholesky factor of an array, pivoted if the matrix is singular or nearly so."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from scipy import linalg, sparse
 
-from pgp.core.arrays import Array, Value, is_tensor
-from pgp.covariance.base import Covariance, Factor
+from pgp.core.arrays import EPSILON, Array, Value, is_tensor
+from pgp.covariance.base import BackwardError, Covariance, Factor
 from pgp.covariance.roots import (
+    FLOOR,
+    WELL_POSED,
     Root,
     invert_lower,
     lower_factor,
@@ -16,9 +19,6 @@ from pgp.covariance.roots import (
     solve_lower,
     triangle,
 )
-
-WELL_POSED = 1e-8
-"""The least pivot, as a share of the variance, at which a plain factorisation is trusted."""
 
 
 class DenseFactor(Factor):
@@ -109,14 +109,21 @@ class DenseFactor(Factor):
             return 0.0
         return float(np.linalg.norm(np.delete(self._allowed(residual), self.kept)))
 
-    def unreachable(self, residual: Array) -> tuple[int, float] | None:
-        """The cell that S most clearly cannot fit, and its misfit, unless it is rounding."""
+    def backward_error(self, residual: Array) -> BackwardError:
+        """Rows that are determined exactly stand out by a gap: no pivot that was kept is small."""
+        error = super().backward_error(residual)
         if not self.nullity:
-            return None
+            return error
+        terms = self.covariance.terms
+        faint = (self.noise > 0) & (self.noise < WELL_POSED * self.variances)
+        gap = self.least_pivot > WELL_POSED and not faint.any()
+        if gap and (all(t.kernel.finite for t in terms) or any(t.centred for t in terms)):
+            return error
         misfit = np.abs(residual - self.root.factor @ self.whiten(residual[:, None])[:, 0])
-        excess = misfit - self._allowed(residual)
-        worst = int(np.argmax(excess))
-        return (worst, float(misfit[worst])) if excess[worst] > 0 else None
+        if gap and misfit.max() <= 100 * EPSILON * abs(residual).max() / self.least_pivot**0.5:
+            return replace(error, rank_in_doubt=True)
+        in_sds = np.sqrt(misfit**2 / (self.root.tolerance * self.variances + FLOOR)).max()
+        return replace(error, rank_in_doubt=True, misfit=max(in_sds, EPSILON))
 
     def _allowed(self, residual: Array) -> Array:
         """The misfit that rounding can explain in each cell."""

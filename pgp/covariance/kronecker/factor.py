@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytensor.tensor as pt
 from pgp.backend.ops import hold
 from pgp.core.arrays import Array, Value, distinct_rows, is_tensor, namespace
 from pgp.core.limits import require_memory
-from pgp.covariance.base import Covariance, Factor, Names, Simulator, rows_then
+from pgp.covariance.base import BackwardError, Covariance, Factor, Names, Simulator, rows_then
 from pgp.covariance.blocks.factor import PackedFactor
 from pgp.covariance.blocks.layout import Schedule
 from pgp.covariance.kronecker.grid import (
@@ -110,6 +111,12 @@ class SpectralFactor(GridFactor):
         total = (rotated * weights).sum()
         held = hold(weights)
         return total - (held * self._coupled(held)).sum() if self.couplings else total
+
+    def backward_error(self, residual: Array) -> BackwardError:
+        """An axis's eigenvalues are off by ε times the largest, not ε times the variance."""
+        error = super().backward_error(residual)
+        growth = max(s[-1] / s.mean() if s[-1] else 1.0 for s in self.spectra)
+        return replace(error, scales=error.scales * growth**0.25)
 
     def _times(self, matrices: Sequence[Value], values: Value) -> Value:
         if namespace(values, *matrices) is np:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from pgp.core.arrays import Array, Value, is_tensor, join, namespace, row_products
+from pgp.core.arrays import EPSILON, Array, Value, is_tensor, join, namespace, row_products
 from pgp.core.limits import chunks, memory_limit
 from pgp.covariance.base import Cost, Covariance, Simulator, rows_then
 from pgp.covariance.dense import Dense
@@ -265,6 +265,12 @@ class Points(Design):
 
     def loadings(self) -> Array:
         return self.root.factor
+
+    def rounded_sd(self) -> Array:
+        """The weights' entries of `BackwardError.scales`, with what the root dropped."""
+        dropped = self.root.factor.shape[1] < self.width
+        growth = self.root.tolerance / (4 * EPSILON) if dropped else 1.0
+        return np.linalg.norm(self.root.factor, axis=1) * np.sqrt(growth)
 
     def times(self, part: slice, weights: Array) -> Array:
         return weights[self.cells.of_row[part]]

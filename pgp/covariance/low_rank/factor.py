@@ -10,14 +10,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import lapack
 
-from pgp.core.arrays import Array, Value, is_tensor, join, slices
+from pgp.core.arrays import EPSILON, Array, Value, is_tensor, join, slices
 from pgp.core.limits import chunks
-from pgp.covariance.base import Factor, Names, Simulator
+from pgp.covariance.base import BackwardError, Factor, Names, Simulator
 from pgp.covariance.low_rank.designs import Design, Points
 from pgp.covariance.noise_free import Subspace
-from pgp.covariance.roots import solve_lower, triangle
+from pgp.covariance.roots import WELL_POSED, solve_lower, triangle
 from pgp.inputs import Pairs, Rows
 
 if TYPE_CHECKING:
@@ -114,6 +115,41 @@ class LowRankFactor(Factor):
         amplified = np.abs(self.features) @ np.abs(self.weights(residual[:, None]))
         return float(min(1e-11 * np.linalg.norm(amplified), 1e-6 * np.linalg.norm(residual)))
 
+    def backward_error(self, residual: Array) -> BackwardError:
+        """Features are rounded themselves, which harms far less than rounding their products."""
+        weights = self.weights(residual[:, None])
+        inner = self.inner.backward_error(self._less(residual[:, None], weights)[:, 0])
+        solved = self.solve(residual[:, None])[:, 0]
+        values = np.empty(len(residual))
+        gradient = np.zeros(self.rank)
+        for part, _, features in self._features_by_run():
+            values[part] = np.abs(features) @ np.abs(weights[:, 0])
+            gradient += solved[part] ** 2 @ features**2
+        rotated = self.covariance.rotated
+        if rotated is not None:  # the rotation spread each column's errors over all its rows
+            values[:] = np.linalg.norm(values)
+            gradient = (solved @ solved) * (self.features**2).sum(axis=0)
+        scales = [inner.scales]
+        terms = list(inner.terms)
+        for design, at in zip(self.covariance.designs, self.covariance.slices, strict=True):
+            if isinstance(design, Points):
+                matrix = design.sparse_matrix() if rotated is None else rotated[:, at]
+                scales.append(sparse.csr_array(matrix * design.rounded_sd()))
+                terms.append(design.term)
+        least = self._subspace.least if self._subspace else 1.0
+        truncated = least < WELL_POSED and self.nullity and self._subspace.free.size
+        return BackwardError(
+            sparse.hstack(scales, format="csr"),
+            tuple(terms),
+            values,
+            pull=inner.pull,
+            nugget=inner.nugget,
+            share=4 * EPSILON * (np.sqrt(self._inflation) + 1 / least),
+            drift=4 * EPSILON * np.sqrt((self.root**2).sum(axis=1) @ gradient),
+            rank_in_doubt=inner.rank_in_doubt or bool(truncated),
+            misfit=max(inner.misfit, EPSILON if truncated else 0.0),
+        )
+
     def inverse_diagonal(self) -> Array:
         inner = self.inner.inverse_diagonal()
         diagonal = inner - np.concatenate([(gain**2).sum(axis=1) for gain in self._gains()])
@@ -192,6 +228,8 @@ class LowRankFactor(Factor):
         if not self._well_conditioned:
             upper = stacked_triangle([*map(triangle, self._whitened(free)), np.eye(len(precision))])
             root = _inverse(upper)
+            inflation = np.einsum("ij,ij->i", root, root) * precision.diagonal()
+        self._inflation = float(inflation.sum())
         self.root = root if free is None else free @ root
         self.logdet += 2 * np.log(np.abs(upper.diagonal())).sum()
 

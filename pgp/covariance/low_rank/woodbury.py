@@ -37,7 +37,7 @@ class Woodbury(Factor):
             self.prior = prior / (self.level**0.5 if prior.ndim == 1 else self.level)
         if inner.nullity:
             self._constraints = inner.outside_range(columns.dense())
-            self._span = noise_free.column_span(self._constraints)
+            self._span = noise_free.column_span(self._constraints)[0]
             self.nullity = inner.nullity - self._span.shape[1]
 
     @cached_property

@@ -76,6 +76,9 @@ class LowRank(Wrapper):
             return self.graphs(inner)
         return LowRankFactor(self, inner)
 
+    def graph_factor(self, noise: Array) -> Factor:
+        return self.graphs(self.inner.graph_factor(noise))
+
     def graphs(self, inner: Factor) -> Factor:
         """The factor that works on tensors."""
         prior = block_diagonal([design.prior() for design in self.designs], power=2)

@@ -1,6 +1,7 @@
 """The covariance of centred groups: that of independent ones, less their averages."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -8,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from pgp.core.arrays import Array, Value, is_tensor, join, slices
-from pgp.covariance.base import Cost, Covariance, Factor, Names, Wrapper
+from pgp.covariance.base import BackwardError, Cost, Covariance, Factor, Names, Wrapper
 from pgp.covariance.low_rank.columns import Columns
 from pgp.covariance.low_rank.woodbury import Woodbury, block_diagonal
 from pgp.covariance.sum_to_zero.average import Average
@@ -50,11 +51,18 @@ class SumToZero(Wrapper):
 
     def factor(self, noise: Value) -> Factor:
         inner = self.inner.factor(noise)
-        design = join([a.design(self.terms[k]) for k, a in self.averages.items()], axis=1)
-        prior = block_diagonal([a.prior(self.terms[k]) for k, a in self.averages.items()])
+        design, prior = self._averages()
         if any(map(is_tensor, (noise, inner.logdet, design, prior))):
             return graphs(self, inner, design, prior)
         return CentredFactor(self, inner, design, prior)
+
+    def graph_factor(self, noise: Array) -> Factor:
+        return graphs(self, self.inner.graph_factor(noise), *self._averages())
+
+    def _averages(self) -> tuple[Value, Value]:
+        """D and C."""
+        design = join([a.design(self.terms[k]) for k, a in self.averages.items()], axis=1)
+        return design, block_diagonal([a.prior(self.terms[k]) for k, a in self.averages.items()])
 
     def nullity(self, exact: Array) -> int:
         return self.inner.nullity(exact)
@@ -65,7 +73,7 @@ class SumToZero(Wrapper):
 
     @property
     def _term_roots(self) -> list[Covariance]:
-        """Laid out only when needed, since all groups at all inputs may be far more than the rows."""
+        """Laid out only when needed, since all groups at all inputs may far outnumber the rows."""
         if not self._layouts:
             self._layouts.extend(self._roots([term], self.rows) for term in self._declared)
         return [root.bind(self._bind) if self._bind else root for root in self._layouts]
@@ -97,7 +105,11 @@ def graphs(covariance: Covariance, inner: Factor, design: Value, prior: Value) -
 
 
 class CentredFactor(Factor):
-    """With the whitened design as QT, the data's coordinates along Q have covariance I + TCTᵀ."""
+    """With the whitened design as QT, the data's coordinates along Q have covariance I + TCTᵀ.
+
+    The design is first turned to C's eigenvectors. A column that whitening makes large then meets
+    only a small entry of C, and rounding grows as (sd / sigma)² instead of as its square.
+    """
 
     covariance: SumToZero
 
@@ -105,14 +117,15 @@ class CentredFactor(Factor):
         self.covariance = covariance
         self.noise = inner.noise
         self.inner = inner
-        self.design = design
-        self.prior = prior
+        self._declared = design, prior
         self.nullity = inner.nullity
         self.logdet = np.inf
-        if not np.isfinite(inner.logdet) or self._constrains_averages():
+        if not np.isfinite(inner.logdet + prior.sum()) or self._constrains_averages(design):
             return
-        self.span, compressed = np.linalg.qr(inner.whiten(design))
-        variances, directions = np.linalg.eigh(compressed @ prior @ compressed.T)
+        self.prior, self.axes = np.linalg.eigh(prior)
+        self.design = design @ self.axes
+        self.span, compressed = np.linalg.qr(inner.whiten(self.design))
+        variances, directions = np.linalg.eigh(compressed * self.prior @ compressed.T)
         variances += 1.0
         self.least_pivot = inner.least_pivot * min(1.0, variances[0])
         if variances[0] > 0:
@@ -120,19 +133,19 @@ class CentredFactor(Factor):
             self.whitener = directions.T / np.sqrt(variances)[:, None]
             self.white_design = self.whitener @ compressed
 
-    def _constrains_averages(self) -> bool:
-        outside = self.inner.outside_range(self.design) if self.inner.nullity else np.zeros(0)
-        return bool(np.abs(outside).max(initial=0) > 1e-12 * np.abs(self.design).max())
+    def _constrains_averages(self, design: Array) -> bool:
+        outside = self.inner.outside_range(design) if self.inner.nullity else np.zeros(0)
+        return bool(np.abs(outside).max(initial=0) > 1e-12 * np.abs(design).max())
 
     @cached_property
     def _graphs(self) -> Factor:
-        return graphs(self.covariance, self.inner, self.design, self.prior)
+        return graphs(self.covariance, self.inner, *self._declared)
 
     @cached_property
     def _spread(self) -> Array:
         """M, where S⁻¹ = S₀⁻¹ − S₀⁻¹D M DᵀS₀⁻¹."""
-        gain = self.white_design @ self.prior
-        return self.prior - gain.T @ gain
+        gain = self.white_design * self.prior
+        return np.diag(self.prior) - gain.T @ gain
 
     def _dual(self, values: Array) -> Array:
         """DᵀS⁻¹B."""
@@ -141,7 +154,7 @@ class CentredFactor(Factor):
     def solve(self, values: Value) -> Value:
         if is_tensor(values):
             return self._graphs.solve(values)
-        return self.inner.solve(values - self.design @ (self.prior @ self._dual(values)))
+        return self.inner.solve(values - self.design @ (self.prior[:, None] * self._dual(values)))
 
     def quadratic(self, residual: Value) -> Value:
         if is_tensor(residual):
@@ -159,6 +172,13 @@ class CentredFactor(Factor):
     def tolerance(self, residual: Array) -> float:
         return self.inner.tolerance(residual)
 
+    def backward_error(self, residual: Array) -> BackwardError:
+        """The averages are rounded as entries of K, however well the inner factor avoids that."""
+        inner = self.inner.backward_error(residual)
+        sd = np.sqrt(total_covariance(inner.terms, Pairs.diagonal(self.covariance.rows)))
+        scales = sparse.diags_array(sd, format="csr") @ inner.scales.sign()
+        return replace(inner, scales=scales.maximum(inner.scales))
+
     def inverse_diagonal(self) -> Array:
         solved = self.inner.solve(self.design)
         return self.inner.inverse_diagonal() - ((solved @ self._spread) * solved).sum(axis=1)
@@ -172,7 +192,7 @@ class CentredFactor(Factor):
         if self._varies(names):
             return super().mean(new, names, values)
         dual = self._dual(values)
-        left = values - self.design @ (self.prior @ dual)
+        left = values - self.design @ (self.prior[:, None] * dual)
         return self.inner.mean(new, names, left) + self._cross(new, names) @ dual
 
     def variance(self, new: Rows, names: Names) -> Array:
@@ -183,8 +203,8 @@ class CentredFactor(Factor):
         centring = centring - total_covariance(self.inner.terms_of(names), diagonal)
         through_inner = self.inner.mean(new, names, self.design)
         cross = self._cross(new, names)
-        white = (cross - through_inner @ self.prior) @ self.white_design.T
-        restored = (through_inner * (through_inner @ self.prior - 2 * cross)).sum(axis=1)
+        white = (cross - through_inner * self.prior) @ self.white_design.T
+        restored = (through_inner * (through_inner * self.prior - 2 * cross)).sum(axis=1)
         return self.inner.variance(new, names) + centring + restored - (white**2).sum(axis=1)
 
     def _varies(self, names: Names) -> bool:
@@ -192,7 +212,7 @@ class CentredFactor(Factor):
 
     def _cross(self, new: Rows, names: Names) -> Array:
         terms = self.covariance.terms
-        return np.hstack(
+        crosses = np.hstack(
             [
                 average.cross(terms[k], new)
                 if terms[k].name in names
@@ -200,3 +220,4 @@ class CentredFactor(Factor):
                 for k, average in self.covariance.averages.items()
             ]
         )
+        return crosses @ self.axes
