@@ -12,7 +12,7 @@ from typing import Protocol, Self
 import numpy as np
 from scipy import sparse
 
-from pgp.core.arrays import LOG_2PI, Array, Value, namespace, spread
+from pgp.core.arrays import LOG_2PI, Array, Value, join, namespace, spread
 from pgp.core.limits import chunks
 from pgp.covariance.cells import Cells
 from pgp.inputs import Pairs, Rows, Stacked
@@ -172,9 +172,12 @@ class Covariance:
         factor = self.factor(noise)
         prior = self.root_times(white[: self.root_size, None])
         centre = pseudo - noise**0.5 * white[self.root_size :]
-        values = centre - noise * factor.solve(centre[:, None] - prior)[:, 0]
+        # One solve for both columns: a filter then passes over the rows once, logdet included.
+        solved = factor.solve(join([centre[:, None] - prior, pseudo[:, None]], axis=1))
+        values = centre - noise * solved[:, 0]
+        evidence = factor.logdet + (pseudo * solved[:, 1]).sum()
         stand_in = (namespace(noise).log(noise) + (pseudo - values) ** 2 / noise).sum()
-        deviance = factor.deviance(pseudo) - stand_in + (white**2).sum() + self.white_size * LOG_2PI
+        deviance = evidence - stand_in + (white**2).sum() + self.white_size * LOG_2PI
         return Reparameterised(values, (values,), -0.5 * deviance)
 
 

@@ -128,14 +128,18 @@ class LowRank(Wrapper):
     def white_size(self) -> int:
         return self.rank + self.inner.white_size
 
+    def normal_equations(self, pseudo: Value, noise: Value) -> tuple[Value, Value]:
+        """BᵀS₀⁻¹B and BᵀS₀⁻¹ỹ. Other values would leave `reparameterise` exact."""
+        columns = self.columns()
+        inner = self.inner.factor(noise)
+        return inner.gram(columns.matrix), columns.transposed_times(inner.solve(pseudo[:, None]))
+
     def reparameterise(self, pseudo: Value, noise: Value, white: Value) -> Reparameterised:
         """The weights come from their own posterior, and then the inner terms given them."""
         columns = self.columns()
-        inner = self.inner.factor(noise)
         loadings = [design.smooth_loadings() for design in self.designs]
         root = columns.expand(block_diagonal(loadings))
-        gram = inner.gram(columns.matrix)
-        projection = columns.transposed_times(inner.solve(pseudo[:, None]))
+        gram, projection = self.normal_equations(pseudo, noise)
         xp = namespace(root, gram, projection, white)
         if root.ndim == 1:
             gram = gram * root * root[:, None]
