@@ -10,12 +10,10 @@ from pgp.bases.approximation import tolerance
 from pgp.bases.base import Induced
 from pgp.bases.convert import to_basis
 from pgp.conditional import Conditional
-from pgp.conditional.guards import require_pointwise, warn_if_coarse
 from pgp.core.arrays import is_tensor
 from pgp.core.display import Printable, Section
-from pgp.core.tree import describe, rewrite, tensors_in, walk
+from pgp.core.tree import describe, rewrite, walk
 from pgp.errors import InputError
-from pgp.inputs import Pairs
 from pgp.inputs.frames import is_lazy
 from pgp.inputs.rows import as_keys, sets_in
 from pgp.kernels import Kernel
@@ -203,13 +201,7 @@ class GP(Printable):
         NotMercerError
             If a kernel is not positive semi-definite on `x`.
         """
-        regression = self._regression(x, y, sigma, 0.0, solver)
-        require_fixed(regression, "condition")
-        regression.planner.require_memory()
-        require_pointwise(self._components, regression.rows)
-        conditional = Conditional(regression)
-        warn_if_coarse(self._components, regression.rows)
-        return conditional
+        return Conditional(self._regression(x, y, sigma, 0.0, solver))
 
     def latent(
         self,
@@ -242,7 +234,7 @@ class GP(Printable):
         centered : bool, or a dict of them by component
             Sample the scaled weights (``"<component>_coefficients"``) or the values
             (``"<component>_values"``) directly. That can mix better when the data are strong.
-        solver : str or Vecchia
+        solver : str, Vecchia or Inducing
             As for `condition`, for each kernel component.
         """
         from pgp.model.latent import latent
@@ -298,9 +290,9 @@ class GP(Printable):
 
         Warnings
         --------
-        With Gaussian noise, `pm.sample_posterior_predictive` draws a **new function** from the fitted
-        hyperparameters, and `pm.compute_log_likelihood` sees one joint observation. For checks of
-        the fitted function use `Posterior.posterior_predictive` and `Posterior.leave_one_out`.
+        With Gaussian noise, `pm.sample_posterior_predictive` draws a **new function** from the
+        fitted hyperparameters, and `pm.compute_log_likelihood` sees one joint observation. To check
+        the fitted function, use `Posterior.posterior_predictive` and `Posterior.leave_one_out`.
         """
         from pgp.model import declaration, marginal
 
@@ -310,8 +302,8 @@ class GP(Printable):
 
             if nu is not None or not (isinstance(sigma, int | float) and sigma == 0):
                 raise InputError(
-                    f"Give {'sigma' if nu is None else 'nu'} or likelihood=, not both. A likelihood "
-                    "has its own noise, as in likelihoods.StudentT(nu, sigma)."
+                    f"Give {'sigma' if nu is None else 'nu'} or likelihood=, not both. A "
+                    "likelihood has its own noise, as in likelihoods.StudentT(nu, sigma)."
                 )
             data, checked = read_responses(self._components, x, y, likelihood, offset)
             return observe(name, self._components, data, checked, checked_solver(solver), y, dims)
@@ -358,22 +350,6 @@ def components_of(process: Any) -> tuple[Component, ...]:
     if not isinstance(process, GP):
         raise InputError(f"A pgp.GP is needed here, not {process!r}.")
     return process._components
-
-
-def require_fixed(regression: Regression, method: str) -> None:
-    """Raise if any hyperparameter, or any function's value, is symbolic."""
-    head = regression.rows.take(slice(0, 2))
-    found = tensors_in((regression.components, regression.data))
-    if len(head) and not found:
-        values = [term.covariance(Pairs.diagonal(head)) for term in regression.terms]
-        found = tensors_in(
-            (*values, *(component.mean_at(head) for component in regression.components))
-        )
-    if found:
-        raise InputError(
-            f"{method} needs numbers, and this GP or its sigma involves {describe(found[0])}. Use "
-            "observe or latent in a model, sample, and then pgp.posterior."
-        )
 
 
 def _covariance(kernel: Any, basis: Any) -> Kernel:

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pgp.conditional.functions import Functions, draw_functions
 from pgp.conditional.gaussian import Gaussian
+from pgp.conditional.guards import require_pointwise, warn_if_coarse
 from pgp.conditional.held_out import leave_rows_out
 from pgp.conditional.mixture import mixture_summary
+from pgp.conditional.refinement import error_sections
 from pgp.conditional.view import View
 from pgp.core.arrays import Array
 from pgp.core.display import Printable, Section
@@ -22,6 +25,7 @@ from pgp.inputs import Pairs, Rows
 from pgp.inputs.functionals import read_rows
 from pgp.parameters.values import count
 from pgp.plan.regression import Regression
+from pgp.plan.update import updated
 from pgp.terms import Component, Selection, select
 
 
@@ -51,8 +55,40 @@ class Conditional(Printable):
     """
 
     def __init__(self, regression: Regression) -> None:
+        regression.require_fixed("condition")
+        regression.planner.require_memory()
+        require_pointwise(regression.components, regression.rows)
         self._regression = regression
         self._gaussian = Gaussian(regression)
+        warn_if_coarse(regression.components, regression.rows)
+
+    def condition(self, x: Any, y: Any, sigma: Any = 0.0) -> "Conditional":
+        """The conditional given these data as well. This one stays as it is.
+
+        The arguments are those of `GP.condition`, and the result equals conditioning on all the
+        data at once. A basis keeps its statistics, and a dense solver its factorisation.
+        """
+        return Conditional(updated(self._regression, self._gaussian.factor, x, y, sigma))
+
+    def functions(self, n: int, random_seed: Any = None) -> Functions:
+        """`n` posterior draws as one callable: ``g(x)`` is (n, L), of the same functions each time.
+
+        The callable takes `x`, `component` and `wrt` as `mean` does. A basis is drawn exactly. A
+        kernel's prior is drawn through random features and then conditioned exactly; ``g.error``
+        is the largest error in the covariance, as a share of the posterior variance.
+
+        Examples
+        --------
+        >>> import pgp
+        >>> fit = pgp.GP("f", kernel=pgp.kernels.Matern52(1.0)).condition([0, 1], [0, 2], 0.1)
+        >>> fit.functions(5, random_seed=0)([0.5, 2.0]).shape
+        (5, 2)
+        """
+        regression = self._regression
+        rng = np.random.default_rng(random_seed)
+        return draw_functions(
+            [self._gaussian], regression.rows, regression.components, count(n, "n"), rng
+        )
 
     def mean(self, x: Any, *, component: Selection = None, wrt: Any = None) -> Array:
         """The posterior mean at each of L points."""
@@ -133,9 +169,13 @@ class Conditional(Printable):
         covariance = np.eye(size) - features.T @ solved
         return Weights(residual[:, 0] @ solved, (covariance + covariance.T) / 2, owners)
 
+    @cached_property
+    def _errors(self) -> list[Section]:
+        return error_sections(self._gaussian)
+
     def _sections(self) -> list[Section]:
         facts = {"observations": f"{self._regression.size:,}", "solver": self._gaussian.layout.name}
-        return [("Conditional of " + " + ".join(self._names(None)), facts)]
+        return [("Conditional of " + " + ".join(self._names(None)), facts), *self._errors]
 
     def _view(self) -> View:
         gaussian = self._gaussian

@@ -1,6 +1,6 @@
 """Inputs that stand for F's slopes or averages, and how a list of such sets becomes one table."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from pgp.core.arrays import Array
 from pgp.errors import InputError
 from pgp.inputs.columns import read_numbers
 from pgp.inputs.frames import require_same_order
-from pgp.inputs.rows import Functional, Key, as_keys, end_to_end, sets_in
+from pgp.inputs.rows import Functional, Key, Stacked, as_keys, end_to_end, sets_in
 from pgp.inputs.table import Table
 
 
@@ -125,6 +125,21 @@ def read_rows(x: Any, read: Callable[[Any], Table]) -> Table:
     rows = FunctionalTable.of(table, slope_flags, end_to_end(widths, sizes, 0.0))
     rows.sizes = tuple(sizes)
     return rows
+
+
+def appended(old: Table, new: Table, numeric: Collection[Key], labels: Collection[Key]) -> Table:
+    """The rows of both, laid out like `old`. Only these columns are taken from `new`."""
+    for key in numeric:
+        if new.kind(key) != old.kind(key):
+            raise InputError(
+                f"Column {key!r} held {old.kind(key)} and holds {new.kind(key)} now. Pass "
+                f"{old.kind(key)} in both."
+            )
+    blank = pd.Series(np.full(len(new), np.nan))
+    raw = {key: new.column(key) if key in (*numeric, *labels) else blank for key in old.raw}
+    table = _joined([old, Table(raw, new.index, old.named)])
+    both = Stacked(old, new)
+    return table if both.pointwise else FunctionalTable.of(table, both.slope_flags, both.widths)
 
 
 def _require_plain(x: Any) -> None:

@@ -16,6 +16,7 @@ from pgp.inputs import Key, On, Pairs, Rows, Table
 from pgp.inputs.rows import Recording
 from pgp.kernels.declarations import drop_stale_declarations, has_foreign_formula
 from pgp.kernels.sizes import limited
+from pgp.kernels.spectra import Spectrum
 from pgp.parameters.values import NON_NEGATIVE, PerGroup, number, per_row, times
 
 
@@ -187,6 +188,10 @@ class Kernel(Node):
 
     def log_harmonics(self, ls: Value, count: int) -> Value:
         """For a periodic kernel, the logs of one column's first Fourier coefficients."""
+        raise NotImplementedError
+
+    def spectrum(self, rows: Rows, size: int, rng: np.random.Generator) -> Spectrum:
+        """For a stationary kernel with fixed hyperparameters, a sample of its frequencies."""
         raise NotImplementedError
 
     def breaks(self, rows: Rows, key: Key) -> list[Array]:

@@ -15,6 +15,7 @@ from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.columns import NUMBERS
 from pgp.inputs.labels import match_labels
 from pgp.inputs.rows import as_keys
+from pgp.kernels import spectra
 from pgp.kernels.base import FiniteKernel, Jet, as_column, at_pairs, product_slopes, uniform_scale
 from pgp.kernels.sizes import MOST_MONOMIAL_FACTORS, limited, limited_degree
 from pgp.kernels.waves import wave_averages, wave_slopes, waves
@@ -251,6 +252,11 @@ class Cosine(FiniteKernel):
 
     def scale(self, rows: Rows) -> Value:
         return uniform_scale(self.sd, rows, self.width(rows))
+
+    def spectrum(self, rows: Rows, size: int, rng: np.random.Generator) -> spectra.Spectrum:
+        axes = self._axes(rows).items()
+        omegas = {key: 2 * np.pi / axis[1] * spectra.signs(size, rng) for key, axis in axes}
+        return spectra.Spectrum(omegas, np.full(size, self.sd**2 / size))
 
     def _axes(self, rows: Rows) -> dict[Key, tuple[Value, Value, Array]]:
         self.width(rows)

@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
-from pgp.core.arrays import Value, namespace
+import numpy as np
+
+from pgp.core.arrays import Array, Value, namespace
 from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
+from pgp.kernels import spectra
 from pgp.kernels.base import Jet, Kernel, at_pairs
 from pgp.parameters.values import NON_NEGATIVE, POSITIVE, length, parameter, per_column
 
@@ -95,6 +98,18 @@ class Oscillator(Kernel):
         right = variance * rate * sine * namespace(lag).sign(lag)
         both = variance * rate**2 * (cosine - damping * sine)
         return Jet(variance * (cosine + damping * sine), -right, right, both)
+
+    def spectrum(self, rows: Rows, size: int, rng: np.random.Generator) -> spectra.Spectrum:
+        rate, damping = self._rate_and_damping(Pairs.diagonal(rows))
+
+        def log_density(log: Array) -> Array:
+            return log - np.log(np.expm1(2 * log) ** 2 + (2 * damping * np.exp(log)) ** 2)
+
+        resonance = min(damping, 1.0) * np.sinh(np.linspace(-16, 16, 1601))
+        edges = np.union1d(spectra.LOG_FREQUENCIES, resonance[np.abs(resonance) < 1])
+        norms, shares = spectra.magnitudes(log_density, size, rng, edges)
+        omega = rate * norms * spectra.signs(size, rng)
+        return spectra.Spectrum({rows.keys(self.on)[0]: omega}, self.sd**2 * shares)
 
     def state_space(self, rows: Rows) -> Any:
         """The order, column and rate are followed by the damping."""

@@ -11,6 +11,7 @@ from pgp.backend.bessel import log_scaled_bessel
 from pgp.core.arrays import Value, is_tensor, namespace
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
+from pgp.kernels import spectra
 from pgp.kernels.base import Jet, Kernel, as_column, at_pairs, by_side
 from pgp.kernels.waves import wave_averages, wave_slopes
 from pgp.parameters.values import (
@@ -26,6 +27,11 @@ from pgp.parameters.values import (
 _MOST_HARMONICS = 2000
 _SYMBOLIC_HARMONICS = 256
 """Enough for a lengthscale of 0.03."""
+
+
+def _harmonics(ls: Value) -> int:
+    """How many it takes for the series to converge to rounding."""
+    return int(20 + 9 / np.abs(ls).min())
 
 
 class Periodic(Kernel):
@@ -104,10 +110,22 @@ class Periodic(Kernel):
     def log_harmonics(self, ls: Value, count: int) -> Value:
         return log_scaled_bessel(ls**-2, count)
 
+    def spectrum(self, rows: Rows, size: int, rng: np.random.Generator) -> spectra.Spectrum:
+        factors = []
+        for key, period, ls in self.axes(rows):
+            orders = np.arange(_harmonics(ls))
+            weights = np.exp(self.log_harmonics(ls, len(orders))) * np.where(orders, 2.0, 1.0)
+            chosen, weights = spectra.lines(weights, size, rng)
+            omega = 2 * np.pi / period * chosen * spectra.signs(size, rng)
+            factors.append(spectra.Spectrum({key: omega}, weights))
+        frequencies, weights = spectra.product(factors)
+        kept = np.any(list(frequencies.values()), axis=0) | (not self.zero_mean)
+        return spectra.Spectrum(frequencies, self.sd**2 * weights * kept)
+
     def averaged(self, pairs: Pairs, key: Key) -> Value | None:
         (_, period, ls), *others = self.axes(pairs.left)
         scales = per_row(ls, pairs.left)
-        count = _SYMBOLIC_HARMONICS if is_tensor(scales) else int(20 + 9 / np.abs(scales).min())
+        count = _SYMBOLIC_HARMONICS if is_tensor(scales) else _harmonics(scales)
         if others or count > _MOST_HARMONICS:
             return None
         orders = np.arange(float(count))

@@ -12,6 +12,7 @@ from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace, take
 from pgp.errors import InputError
 from pgp.inputs import Key, Pairs, Rows
 from pgp.inputs.rows import as_keys
+from pgp.kernels import spectra
 from pgp.kernels.base import Jet, Kernel, RadialForm, at_pairs, by_side
 from pgp.kernels.declarations import declares
 from pgp.kernels.intervals import Lags, widths_of
@@ -87,6 +88,17 @@ class RadialKernel(Kernel):
     def precision_draws(self, random: np.random.RandomState, size: int) -> Array:
         """Draws of τ, where the profile is a mixture of exp(−τ r² / 2)."""
         raise NotImplementedError
+
+    def spectrum(self, rows: Rows, size: int, rng: np.random.Generator) -> spectra.Spectrum:
+        keys = rows.keys(self.on)
+        d = len(keys)
+        norms, shares = spectra.magnitudes(
+            lambda log: d * log + self.log_spectrum(np.exp(2 * log), d), size, rng
+        )
+        directions = rng.standard_normal((d, size))
+        unit = directions * (norms / np.linalg.norm(directions, axis=0))
+        axes = zip(keys, unit, self.lengthscales(rows), strict=True)
+        return spectra.Spectrum({key: omega / ls for key, omega, ls in axes}, self.sd**2 * shares)
 
     def _form(self, order: int, rows: Rows) -> RadialForm | None:
         lengthscales = self.lengthscales(rows)
@@ -226,7 +238,8 @@ class Matern(RadialKernel):
         return self._form(self.order, rows)
 
     def log_spectrum(self, squared_frequency: Value, dimensions: int) -> Value:
-        nu, half = self.order - 0.5, dimensions / 2
+        nu = self.order - 0.5
+        half = dimensions / 2
         constant = half * math.log(4 * math.pi) + nu * math.log(2 * nu)
         constant += math.lgamma(nu + half) - math.lgamma(nu)
         return constant - (nu + half) * namespace(squared_frequency).log(2 * nu + squared_frequency)

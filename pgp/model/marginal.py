@@ -99,8 +99,8 @@ class Marginal(Law):
         places = slices([1, *(int(np.prod(shape)) for shape in self._shapes)])
         if places[-1].stop != len(packed):
             raise ValueError(
-                "A variable of this GP has changed its length. If pm.set_data did that, set it back "
-                "or build the model again."
+                "A variable of this GP has changed its length. If pm.set_data did that, set it "
+                "back or build the model again."
             )
         values = {
             source: packed[at].reshape(shape)
@@ -121,7 +121,10 @@ class Marginal(Law):
             sd = 1.0 if ndim(sd) else sd
             return regression.lazy_statistics.draw(mixing * scales, mean, mixing * sd, rng)
         require_mercer_on(terms, regression.rows)
-        function = sum(PriorSimulator(rng)(term, regression.rows, 1)[:, 0] for term in terms)
+        if isinstance(regression.solver, str):
+            function = sum(PriorSimulator(rng)(term, regression.rows, 1)[:, 0] for term in terms)
+        else:  # the exact kernel may be far too large
+            function = self.covariance.bind(bind).draw(1, rng)[:, 0]
         noise = sd * rng.standard_normal(self.length)
         return sum(shifts(components, data)) + mixing * (function + noise)
 

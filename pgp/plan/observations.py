@@ -47,7 +47,7 @@ class Observations(Node):
     kept: Array | None
     """Which of the user's rows remain, if some had no y."""
     nu: Value | None = None
-    """If given, one InvGamma(nu / 2, nu / 2) variable multiplies the variance of F and the noise."""
+    """If given, one InvGamma(nu / 2, nu / 2) variable multiplies both F's and noise's variance."""
 
     @classmethod
     def read(
@@ -59,15 +59,16 @@ class Observations(Node):
         offset: Any = 0.0,
         *,
         read_y: Callable[[pd.Series, pd.Index], Array] | None = None,
+        like: Table | None = None,
     ) -> "Observations":
         """Check what the user gave, and leave out the rows where y is missing.
 
         `read_y` turns the column y into floats, with NaN where it is missing. Its second argument
-        is the table's index, for naming rows in errors.
+        is the table's index, for naming rows in errors. `like` is as for `read_inputs`.
         """
         response = y if isinstance(y, str) else None
         aside = columns_named(x, sigma, offset, None if response else y)
-        table = read_inputs(components, x, response, aside)
+        table = read_inputs(components, x, response, aside, like)
         require_same_order({"y": y, "sigma": sigma, "offset": offset})
         y = (read_y or _read_real)(_responses(y, x, table), table.index)
         kept = np.flatnonzero(~np.isnan(y)) if np.isnan(y).any() else None
@@ -105,14 +106,27 @@ class Observations(Node):
 
 
 def read_inputs(
-    components: Sequence[Component], x: Any, response: Key | None = None, aside: Sequence[Key] = ()
+    components: Sequence[Component],
+    x: Any,
+    response: Key | None = None,
+    aside: Sequence[Key] = (),
+    like: Table | None = None,
 ) -> Table:
-    """Read `x`, setting aside the columns that the components use as labels."""
+    """Read `x`, setting aside the columns that the components use as labels.
+
+    With `like`, its columns are matched with that table's, as those of new inputs are.
+    """
     labels = [key for component in components for key in component.label_columns()]
     selected = [key for node in walk(tuple(components)) for key in getattr(node, "on", None) or ()]
 
     def read(inputs: Any) -> Table:
-        own = Table.read(inputs, response, [*aside, *labels])
+        if like is None:
+            own = Table.read(inputs, response, [*aside, *labels])
+        else:
+            new = like.like(inputs)
+            own = Table(new.raw, new.index, new.named, aside=[*aside, *labels])
+            own.alias = like.alias
+            own.response = None if response is None else own.find(response)
         own.selected = tuple(key for key in dict.fromkeys(selected) if key not in labels)
         return own
 

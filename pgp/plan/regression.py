@@ -9,9 +9,11 @@ from scipy import special
 
 from pgp.backend.ops import hold
 from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace, ndim
+from pgp.core.tree import describe, tensors_in
 from pgp.covariance.base import Covariance, Factor
 from pgp.covariance.low_rank import LowRank
 from pgp.errors import InputError
+from pgp.inputs import Pairs
 from pgp.parameters.binding import Bind, unchanged
 from pgp.plan.observations import Observations
 from pgp.plan.planner import Planner, Solver
@@ -21,7 +23,7 @@ from pgp.terms import Component, terms_of, total_mean
 
 @dataclass(frozen=True)
 class System:
-    """residual ~ N(0, covariance + noise): the data themselves, or a few rows that stand for them."""
+    """residual ~ N(0, covariance + noise): the data, or a few rows that stand for them."""
 
     covariance: Covariance
     noise: Value
@@ -48,8 +50,8 @@ class System:
     def student_log_density(self, nu: Value) -> Value:
         """The same for a multivariate Student-t, whose scale matrix is covariance + noise.
 
-        With q the quadratic form, (ν + n) log(ν + q) is the minimum of t (ν + q) − (ν + n) log t, up
-        to a constant. The best t needs no gradient, which leaves the Gaussian's own fused one.
+        With q the quadratic form, (ν + n) log(ν + q) is the minimum of t (ν + q) − (ν + n) log t,
+        up to a constant. The best t needs no gradient, which leaves the Gaussian's own fused one.
         """
         n = self.rank
         best = hold((nu + n) / (nu + self.factor.quadratic(self.residual)))
@@ -110,6 +112,19 @@ class Regression:
                 "sample of the rows and compare with their y, or fit a sample in memory."
             )
 
+    def require_fixed(self, method: str) -> None:
+        """Raise if any hyperparameter, or any function's value, is symbolic."""
+        head = self.rows.take(slice(0, 2))
+        found = tensors_in((self.components, self.data))
+        if len(head) and not found:
+            values = [term.covariance(Pairs.diagonal(head)) for term in self.terms]
+            found = tensors_in((*values, *(c.mean_at(head) for c in self.components)))
+        if found:
+            raise InputError(
+                f"{method} needs numbers, and this GP or its sigma involves {describe(found[0])}. "
+                "Use observe or latent in a model, sample, and then pgp.posterior."
+            )
+
     def compresses(self, covariance: Covariance) -> bool:
         """Whether the data are reduced once, so that nothing after that depends on N."""
         by_row = any(is_tensor(shift) and ndim(shift) for shift in self._shifts)
@@ -156,6 +171,18 @@ class Regression:
         return Statistics.of(
             covariance, y, sd if ndim(sd) and not self.planner.noise_free else None
         )
+
+    def kept_statistics(self) -> Statistics:
+        """Those that the planned covariance works from. It must be one that `compresses`."""
+        covariance = self.planner.covariance
+        assert isinstance(covariance, LowRank)
+        return self._reduced(covariance, None)[0]
+
+    def keep_statistics(self, statistics: Statistics) -> None:
+        """Work from these, which spares the pass over the rows."""
+        covariance = self.planner.covariance
+        assert isinstance(covariance, LowRank)
+        self._rotated[covariance] = statistics, statistics.covariance(covariance)
 
     def _reduced(self, covariance: LowRank, y: Array | None) -> tuple[Statistics, LowRank]:
         if y is not None:
