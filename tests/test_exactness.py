@@ -61,8 +61,8 @@ def spoiled():
     fit = model_side.fit_stand_in
 
     def fit_badly(*arguments):
-        good = fit(*arguments)
-        return good.replace(pseudo=1.5 - good.pseudo, noise=np.asarray(0.4 * good.noise))
+        good, estimate = fit(*arguments)
+        return good.replace(pseudo=1.5 - good.pseudo, noise=np.asarray(0.4 * good.noise)), estimate
 
     return mock.patch.object(model_side, "fit_stand_in", fit_badly)
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 
-from pgp.core.arrays import Array, Value, is_tensor
+from pgp.backend.fuse import fuse
+from pgp.core.arrays import Array, Value, is_tensor, namespace
 from pgp.core.tree import Node, describe_call, rewrite, tensors_in
 from pgp.errors import InputError
 from pgp.inputs.columns import NUMBERS, read_numbers
@@ -127,7 +128,6 @@ class Family(Likelihood):
     def distribution(self, predictor: Value) -> Any:
         # PyMC's own densities take a mean or a probability, which rounds off in the tails.
         import pymc as pm
-        from pymc.distributions.dist_math import check_parameters
 
         tensors = tensors_in(self)
 
@@ -140,14 +140,15 @@ class Family(Likelihood):
 
         def logp(y: Value, predictor: Value, *values: Any) -> Value:
             own = given(values)
+            inputs = [x for x in (y, predictor, *values) if not isinstance(x, pt.TensorConstant)]
             y = y.data.astype(float) if isinstance(y, pt.TensorConstant) else y.astype("float64")
             density = own.log_density(y, predictor)
             supported = own.supports(y)
             if is_tensor(supported) or not supported.all():
                 density = pt.where(supported, density, -np.inf)
-            if conditions := own.conditions():
-                return check_parameters(density, *conditions, msg=f"the parameters of {own!r}")
-            return density
+            for condition in own.conditions():
+                density = pt.where(condition, density, -np.inf)
+            return fuse([density], inputs)[0]  # so that other data compile nothing
 
         return pm.CustomDist.dist(
             predictor,
@@ -170,7 +171,7 @@ def require_rows(valid: Array, y: Array, index: pd.Index, need: str) -> None:
 
 def is_count(y: Value) -> Value:
     """Whether each y is a whole number that is not negative."""
-    return (y >= 0) & (y % 1 <= 0)
+    return (y >= 0) & (y <= namespace(y).floor(y))
 
 
 def row_parameter(value: Any, name: str, sign: str = POSITIVE) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import special
 
-from pgp.core.arrays import Array, Value, namespace
+from pgp.core.arrays import Array, Value, is_tensor, namespace
 from pgp.likelihoods.base import Family, is_count, row_parameter
 from pgp.likelihoods.special import log_gamma, softplus
 from pgp.parameters.values import POSITIVE
@@ -72,7 +72,12 @@ class NegativeBinomial(_Counts):
         xp = namespace(self.alpha)
         alpha = xp.minimum(self.alpha, _LARGEST_ALPHA)
         log_odds = predictor - xp.log(alpha)
-        constant = log_gamma(y + alpha) - log_gamma(alpha) - log_gamma(y + 1)
+        if is_tensor(alpha) and not alpha.ndim and not is_tensor(y):  # counts repeat
+            counts, places = np.unique(y, return_inverse=True)
+            rising = log_gamma(counts + alpha)[places]
+        else:
+            rising = log_gamma(y + alpha)
+        constant = rising - log_gamma(alpha) - log_gamma(y + 1)
         return constant + y * log_odds - (y + alpha) * softplus(log_odds)
 
     def cdf(self, y: Array, predictor: Array) -> Array:

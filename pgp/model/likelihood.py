@@ -1,25 +1,31 @@
 """Adds a GP to the model with any likelihood: its values, sampled through a stand-in, and y."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 
 from pgp.backend.fuse import fuse
-from pgp.core.arrays import Tensor, join, slices
-from pgp.core.tree import tensors_in
+from pgp.core.arrays import Array, Tensor, join, slices
+from pgp.core.tree import tensors_in, walk
 from pgp.covariance.base import Covariance
+from pgp.covariance.low_rank.frozen import frozen_if_settled
 from pgp.likelihoods.base import Likelihood
 from pgp.model import declaration
 from pgp.model.stand_in import GivenParameters, StandIn
 from pgp.model.transformed import Reparameterisation
 from pgp.model.tuning import Objective, fit_stand_in
 from pgp.model.variable import guarded, sources_of, valid_or_impossible
-from pgp.parameters.binding import Bind
+from pgp.parameters.binding import Bind, is_random
+from pgp.parameters.values import PerGroup
 from pgp.plan.observations import Observations
 from pgp.plan.planner import Planner, Solver
 from pgp.plan.responses import likelihood_at
@@ -51,11 +57,11 @@ def observe(
     dim, labels = declaration.row_dimension(model, dims, len(table), data.kept)
     covariance = Planner(terms, table, None, solver, at_start, any_noise=True).covariance
     graphs = _Graphs(model, components, covariance, data, likelihood)
-    stand_in = fit_stand_in(graphs.given, at_start, graphs.objective if graphs.sources else None)
+    stand_in, mapped = graphs.fitted(at_start)
     # A pm.Data for y stays in the graph and may be set. One for x is laid out once, and watched.
     live = isinstance(y, SharedVariable) and y.ndim == 1 and data.kept is None
     watched = [(source, then) for source, then in table.watched if not live or source is not y]
-    law = Reparameterisation(model, covariance, graphs.white, *graphs.mapped(stand_in), watched)
+    law = Reparameterisation(model, covariance, graphs.white, *mapped, watched)
     variable = law.variable()
 
     # Everything that can fail has been done, so the model is never left half changed.
@@ -75,8 +81,34 @@ def observe(
     return observed
 
 
+@contextmanager
+def refittable(model: Any, site: LatentSite) -> Iterator[Callable[[Array], dict[str, Array]]]:
+    """Within the block, the site's stand-in is held by shared variables, for compiling once.
+
+    It yields a function from another y to their values by name, which outlasts the block.
+    """
+    assert site.covariance is not None and site.data is not None
+    graphs = _Graphs(model, site.components, site.covariance, site.data, site.likelihood)
+    start = graphs.given(declaration.at_start(model))
+    names = {field: f"{site.name}_stand_in_{field}" for field in vars(site.stand_in)}
+    slots = {
+        field: pytensor.shared(np.asarray(value), names[field], shape=np.shape(value))
+        for field, value in vars(site.stand_in).items()
+    }
+
+    def refit(y: Array) -> dict[str, Array]:
+        stand_in, _ = fit_stand_in(replace(start, y=np.asarray(y, dtype=float)))
+        origin = start.likelihood.pseudo_origin  # the graph has that of the first y
+        stand_in = stand_in.replace(pseudo=stand_in.pseudo + origin(y) - origin(start.y))
+        return {names[field]: np.asarray(value) for field, value in vars(stand_in).items()}
+
+    law = model.rvs_to_transforms[model.root[f"{site.name}_latent"]]
+    with law.mapping(graphs.white, *graphs.mapped(StandIn(**slots), site.covariance)):
+        yield refit
+
+
 class _Graphs:
-    """The map from whitened values, built once for both the fit of the stand-in and sampling."""
+    """The steps from whitened values to y, each fused into one Op."""
 
     def __init__(
         self,
@@ -90,65 +122,72 @@ class _Graphs:
         self.covariance = covariance
         self.y = data.y
         self.likelihood = likelihood_at(likelihood, data.table)
-        mean = total_mean(components, data.table)
+        self.by_group = any(isinstance(node, PerGroup) for node in walk(likelihood))
+        self.mean = total_mean(components, data.table)
         self.offset = data.offsets()
-        self.shift = mean + self.offset
-        length = len(data.y)
+        self.shift = self.mean + self.offset
         self.white = _placeholder(covariance.white_size)
-        self.slots = StandIn(
-            pseudo=_placeholder(length),
-            noise=_placeholder() if covariance.needs_equal_noise else _placeholder(length),
-            predictor=_placeholder(length),
-            powers=_placeholder(len(likelihood.scales())),
-        )
-        pseudo, noise = self.slots.at(self.likelihood, data.y)
-        mapped = covariance.reparameterise(pseudo - self.shift, noise, self.white)
-        log_density = valid_or_impossible(mapped.log_density, covariance.terms)
-        # Zeros stand for a failure's NaN, which would turn the model's −∞ into NaN.
-        values = pt.where(log_density > -np.inf, join(mapped.latents), 0.0)
-        self._mapped = self._fused([values, log_density], [self.white, *tensors_in(self.slots)])
-        self._values = self._mapped[0].type()
-        function = mean + covariance.from_latents(self.split(self._values))
-        (self._function,) = self._fused([function], [self._values])
-        declared = tensors_in((covariance.terms, self.shift, self.likelihood))
-        self.sources = sources_of(model, [*self._mapped, self._function, *declared])
 
     def split(self, values: Tensor) -> list[Tensor]:
         """A vector for each of the covariance's `latents`."""
         sizes = [latent.value_size for latent in self.covariance.latents]
         return [values[at] for at in slices(sizes)] if len(sizes) > 1 else [values]
 
-    def mapped(self, stand_in: StandIn) -> list[Tensor]:
-        """The latents joined, and the density of `white`, under this stand-in."""
-        constants = map(pt.constant, vars(stand_in).values())
-        given = dict(zip(tensors_in(self.slots), constants, strict=True))
-        return graph_replace(self._mapped, given, strict=False)
+    def mapped(self, stand_in: StandIn, covariance: Covariance) -> list[Tensor]:
+        """The latents joined, and the density of `white`, under a stand-in of tensors."""
+        pseudo, noise = stand_in.at(self.likelihood, self.y)
+        mapped = covariance.reparameterise(pseudo - self.shift, noise, self.white)
+        log_density = valid_or_impossible(mapped.log_density, covariance.terms)
+        # Zeros stand for a failure's NaN, which would turn the model's −∞ into NaN.
+        values = pt.where(log_density > -np.inf, join(mapped.latents), 0.0)
+        return self._fused([values, log_density], self.white)
+
+    def fitted(self, at_start: Bind) -> tuple[StandIn, list[Tensor]]:
+        """A stand-in for the likelihood, and `mapped` under it."""
+        stand_in, estimate = fit_stand_in(self.given(at_start), self._objective)
+        covariance = self.covariance
+        if estimate and not self.by_group:  # a group's few rows would not settle its own noise
+            noise = estimate.sites(stand_in).variance
+            covariance = frozen_if_settled(covariance, estimate.covariance, noise)
+        constants = {field: pt.constant(value) for field, value in vars(stand_in).items()}
+        return stand_in, self.mapped(StandIn(**constants), covariance)
 
     def function(self, values: Tensor) -> Tensor:
         """F at each row."""
-        return graph_replace(self._function, {self._values: values})
+        function = self.mean + self.covariance.from_latents(self.split(values))
+        return self._fused([function], values)[0]
 
     def distribution(self, function: Tensor) -> Any:
         """An unregistered variable for y."""
-        unshifted = isinstance(self.offset, float) and self.offset == 0
-        predictor = function if unshifted else function + self.offset
-        return self.likelihood.distribution(predictor)
+        if not (isinstance(self.offset, float) and self.offset == 0):
+            (function,) = self._fused([function + self.offset], function)
+        return self.likelihood.distribution(function)
 
     def given(self, bind: Bind) -> GivenParameters:
         """The model with numbers."""
         covariance = self.covariance.bind(bind)
         return GivenParameters(covariance, bind(self.shift), bind(self.likelihood), self.y)
 
-    def objective(self) -> Objective:
-        """What guides the variables while the stand-in is fitted."""
-        draw = np.random.default_rng(0).standard_normal(self.covariance.white_size)
-        values, log_density = graph_replace(self._mapped, {self.white: pt.constant(draw)})
+    def _objective(self, like: StandIn) -> Objective | None:
+        """What guides the variables while the stand-in is fitted, unless there are none."""
+        slots = {field: _placeholder(*np.shape(value)) for field, value in vars(like).items()}
+        values, log_density = self.mapped(StandIn(**slots), self.covariance)
+        declared = tensors_in((self.covariance.terms, self.shift, self.likelihood))
+        sources = sources_of(self.model, [log_density, *declared])
+        if not any(map(is_random, ancestors(sources))):
+            return None
         variable = self.distribution(self.function(values))
         log_density += pm.logp(variable, self.y.astype(variable.dtype), warn_rvs=False).sum()
-        return Objective(self.model, log_density, self.slots, self.sources)
+        draw = np.random.default_rng(0).standard_normal(self.covariance.white_size)
+        log_density = graph_replace(log_density, {self.white: pt.constant(draw)})
+        return Objective(self.model, log_density, StandIn(**slots), sources, self.given)
 
-    def _fused(self, outputs: Sequence[Tensor], placeholders: Sequence[Tensor]) -> list[Tensor]:
-        return fuse(outputs, [*placeholders, *sources_of(self.model, outputs)])
+    def _fused(self, outputs: Sequence[Tensor], start: Tensor) -> list[Tensor]:
+        """One Op, from `start` and the model's variables."""
+        slot = start.type()
+        outputs = graph_replace(outputs, {start: slot})
+        fused = fuse(outputs, [slot, *sources_of(self.model, outputs)])
+        return graph_replace(fused, {slot: start})
 
 
 def _placeholder(*shape: int) -> Tensor:

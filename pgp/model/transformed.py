@@ -1,7 +1,8 @@
 """A random variable that is drawn from its prior, and sampled through a change of variables."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import pytensor.tensor as pt
 from pymc.logprob.transform_value import TransformedValue
@@ -29,6 +30,12 @@ _NO_INVERSE = (
 )
 
 
+class _Map(NamedTuple):
+    white: Tensor
+    values: Tensor
+    log_density: Tensor
+
+
 class Reparameterisation(Law, Transform):
     """The law of a covariance's `latents`, joined, and their transform from whitened values.
 
@@ -51,9 +58,7 @@ class Reparameterisation(Law, Transform):
     ) -> None:
         self.watched = watched
         self.length = sum(latent.value_size for latent in covariance.latents)
-        self._white = white
-        self._values = values
-        self._log_density = guarded(log_density, watched)
+        self._map = _Map(white, values, log_density)
         places = slices([latent.root_size for latent in covariance.latents])
         self._prior_white = pt.tensor(shape=(places[-1].stop,), dtype="float64")
         pairs = zip(covariance.latents, places, strict=True)
@@ -63,6 +68,16 @@ class Reparameterisation(Law, Transform):
         mapped = sources_of(model, [values, log_density])
         random = [source for source in mapped if not isinstance(source, SharedVariable)]
         self.sources = list(dict.fromkeys([*sources_of(model, [self._prior]), *random]))
+
+    @contextmanager
+    def mapping(self, white: Tensor, values: Tensor, log_density: Tensor) -> Iterator[None]:
+        """Within the block, graphs are built with another map of the same variables."""
+        own = self._map
+        self._map = _Map(white, values, log_density)
+        try:
+            yield
+        finally:
+            self._map = own
 
     def draw(self, rng: Any) -> tuple[Any, Value]:
         size = self._prior_white.type.shape
@@ -77,14 +92,15 @@ class Reparameterisation(Law, Transform):
             return _refused(value.sum(axis=-1), value, _NO_DENSITY)
         given = dict(zip(self.inputs, inputs, strict=True))
         require_unchanged([(given[data], then) for data, then in self.watched])
-        return self._at(self._log_density, value.owner.inputs[1], inputs)
+        log_density = guarded(self._map.log_density, self.watched)
+        return self._at(log_density, value.owner.inputs[1], inputs)
 
     def backward(self, value: Tensor, rng: Any, *inputs: Any) -> Tensor:
-        return self._at(self._values, value, inputs)
+        return self._at(self._map.values, value, inputs)
 
     def forward(self, value: Tensor, *inputs: Any) -> Tensor:
         """Where chains start: at the stand-in's posterior mean."""
-        start = pt.zeros(self._white.type.shape, dtype="float64")
+        start = pt.zeros(self._map.white.type.shape, dtype="float64")
         drawn = value.owner and getattr(value.owner.op, "law", None) is self
         return _refused(start, value, _NO_INVERSE) if drawn else start
 
@@ -92,7 +108,7 @@ class Reparameterisation(Law, Transform):
         return pt.constant(0.0, dtype="float64")
 
     def _at(self, graph: Tensor, white: Tensor, inputs: Sequence[Any]) -> Tensor:
-        given = dict(zip(self.inputs, inputs, strict=True)) | {self._white: white}
+        given = dict(zip(self.inputs, inputs, strict=True)) | {self._map.white: white}
         return graph_replace(graph, given, strict=False)
 
 

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.traversal import ancestors
 from scipy import optimize
 
 from pgp.core.arrays import INTERPRETED, Array, Value
 from pgp.core.progress import tracked
 from pgp.core.tree import tensors_in
+from pgp.errors import warn
 from pgp.likelihoods.quadrature import Gaussians
 from pgp.model.stand_in import GivenParameters, StandIn
 from pgp.parameters.binding import Bind, Binder
 
-_ROUNDS = 8
+_ROUNDS = 9
 _SWEEPS = 4
 _STEPS = 8
 _WORTHWHILE = 0.5  # the gain in log density for which another round is made
@@ -30,7 +32,12 @@ class Objective:
     """
 
     def __init__(
-        self, model: Any, log_density: Value, slots: StandIn, sources: Sequence[Any]
+        self,
+        model: Any,
+        log_density: Value,
+        slots: StandIn,
+        sources: Sequence[Any],
+        given: Callable[[Bind], GivenParameters],
     ) -> None:
         """`log_density` is a graph of the tensors in `slots` and of the model's `sources`."""
         related = set(ancestors(sources))
@@ -41,19 +48,25 @@ class Objective:
         inputs = [model.rvs_to_values[variable] for variable in random]
         self.point = [np.array(start[variable.name]) for variable in inputs]
         self.moving = [k for k, value in enumerate(self.point) if value.dtype.kind == "f"]
-        gradients = pt.grad(
-            log_density, [inputs[k] for k in self.moving], disconnected_inputs="ignore"
-        )
+        moving = [inputs[k] for k in self.moving]
+        try:
+            gradients = pt.grad(log_density, moving, disconnected_inputs="ignore")
+        except (NotImplementedError, NullTypeGradError):  # then they all stay at their start
+            self.moving = []
+            gradients = []
         options = {"mode": INTERPRETED, "on_unused_input": "ignore"}
         self._gradient = pytensor.function(
             [*tensors_in(slots), *inputs], [log_density, *gradients], **options
         )
         self._values = pytensor.function(inputs, values, **options)
         self._sources = sources
+        self._given = given
         self._binder = Binder(set(sources).__contains__)
 
     def improve(self, stand_in: StandIn) -> float:
         """Move the continuous variables uphill, and return the gain."""
+        if not self.moving:
+            return 0.0
         shapes = [self.point[k].shape for k in self.moving]
         ends = np.cumsum([self.point[k].size for k in self.moving])[:-1]
         visited: list[tuple[float, list[Array]]] = []
@@ -79,39 +92,46 @@ class Objective:
         best, self.point = max(visited, key=lambda visit: visit[0])
         return best - visited[0][0]
 
-    def bind(self) -> Bind:
-        """Gives declarations the current estimates."""
+    def estimate(self) -> GivenParameters:
+        """The model at the current estimates."""
         values = dict(zip(self._sources, self._values(*self.point), strict=True))
-        return self._binder.at(values.__getitem__)
+        return self._given(self._binder.at(values.__getitem__))
 
 
 def fit_stand_in(
-    given: Callable[[Bind], GivenParameters],
-    at_start: Bind,
-    objective: Callable[[], Objective] | None,
-) -> StandIn:
-    """Alternate updates of the sites with steps on the variables, if there are any."""
-    current = given(at_start)
-    length = len(current.y)
+    start: GivenParameters, objective: Callable[[StandIn], Objective | None] = lambda _: None
+) -> tuple[StandIn, GivenParameters | None]:
+    """Alternate updates of the sites with steps on the variables, if `objective` finds any.
+
+    With the stand-in comes the model at the last estimate, or None if the fit broke off.
+    """
+    length = len(start.y)
     stand_in = StandIn(
         pseudo=np.zeros(length),
-        noise=np.ones(() if current.covariance.needs_equal_noise else length),
+        noise=np.ones(() if start.covariance.needs_equal_noise else length),
         predictor=np.zeros(length),
-        powers=np.zeros(len(current.likelihood.scales())),
+        powers=np.zeros(len(start.likelihood.scales())),
     )
-    # Any stand-in is exact. So whatever stops the fit, such as a variable without a gradient or a
-    # start outside the kernel's domain, leaves the last good one.
-    with suppress(Exception), np.errstate(all="ignore"):
-        stand_in = _refitted(current, current.first_sites(), _SWEEPS * (1 if objective else 5))
-        if objective:
-            search = objective()
-            for _ in tracked(range(_ROUNDS), "Fitting a Gaussian stand-in for the likelihood"):
-                gain = search.improve(stand_in)
-                current = given(search.bind())
-                stand_in = _refitted(current, current.sites(stand_in), _SWEEPS)
-                if gain < _WORTHWHILE:
+    search = objective(stand_in)
+    estimate = start
+    try:
+        with np.errstate(all="ignore"):
+            for done in tracked(range(_ROUNDS), "Fitting a Gaussian stand-in for the likelihood"):
+                gain = np.inf
+                if search and done:
+                    gain = search.improve(stand_in)
+                    estimate = search.estimate()
+                sites = estimate.sites(stand_in) if done else estimate.first_sites()
+                stand_in = _refitted(estimate, sites, _SWEEPS * (1 if search else 5))
+                if not search or gain < _WORTHWHILE:
                     break
-    return stand_in
+    except (ArithmeticError, ValueError) as error:  # such as a start outside the kernel's domain
+        warn(
+            f"The likelihood's Gaussian stand-in could not be fitted: {error}\nSampling is still "
+            "exact, but may be slow. Give the hyperparameters sensible values of initval=."
+        )
+        return stand_in, None
+    return stand_in, estimate
 
 
 def _refitted(given: GivenParameters, sites: Gaussians, sweeps: int) -> StandIn:
