@@ -115,7 +115,7 @@ GRAPHS = {
     "products": lambda s, v, m, n: [
         *(v @ v, v @ m, m.T @ m, DATA @ v, n @ DATA, pt.dot(DATA, m), pt.outer(v, m[0])),
         *((DATA * n[:, None]).T @ (DATA * s), n.reshape((20, 35)).T @ n.reshape((35, 20)).T),
-        n.reshape((7, 20, 5)) @ m,
+        *(n.reshape((7, 20, 5)) @ m, (w := n.reshape((35, 20)) * s).T @ w, w @ w.T),
     ],
     "shapes": lambda s, v, m, n: [n / n.shape[0], pt.arange(v.size) * s, pt.ones(m.shape), v, v],
     "held": lambda s, v, m, n: [hold(v) * v, disconnected_grad(m * s) + s],

@@ -39,6 +39,13 @@ MODELS = {
         DISTINCT,
         lambda p: [Matern12(p[0], p[2], on="t"), Oscillator(p[1], by_group(4 * p[2:]), on="t")],
     ),
+    "too long to unroll": (
+        DISTINCT,
+        lambda p: [
+            *(Matern52(p[0], p[2], on="t"), Matern32(by_group(p[2:]), on="t")),
+            Oscillator(p[1], 4 * p[3], on="t"),
+        ],
+    ),
     "overdamped sum": (
         DISTINCT,
         lambda p: [Oscillator(p[0], p[3] / 7, p[1], on="t"), Brownian(p[2], on="t")],
@@ -287,3 +294,12 @@ def test_failure_is_an_infinite_logdet_and_a_wrong_length_is_refused():
         structure.factor(0.1).solve(VALUES)
     with pytest.raises(ValueError, match="shape"):
         structure.factor(NOISE).solve(VALUES[1:])
+
+
+def test_a_long_state_takes_no_more_stack_with_more_rows():
+    rows = Table.read(pd.DataFrame({"t": np.arange(50_000.0)}))
+    values = np.sin(np.arange(len(rows)))[:, None]
+    thirds = structure_of([Matern52(3.0, 3**-0.5, on="t")] * 3, rows, by=()).factor(0.1)
+    whole = structure_of([Matern52(3.0, on="t")], rows, by=()).factor(0.1)
+    assert_allclose(thirds.solve(values), whole.solve(values), atol=1e-9)
+    assert_allclose(thirds.inverse_diagonal(), whole.inverse_diagonal())

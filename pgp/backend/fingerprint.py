@@ -3,10 +3,11 @@
 It is taken from the code in memory, so a file that is edited after import cannot mislabel it.
 """
 
-import dis
 from collections.abc import Iterator
+from dis import EXTENDED_ARG, opmap
 from enum import EnumType
 from hashlib import sha256
+from itertools import batched
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -65,7 +66,15 @@ def _describe_function(function: FunctionType, seen: set[int]) -> Iterator[str]:
 
 
 def _names(code: CodeType, operation: str) -> list[str]:
-    names = {step.argval for step in dis.get_instructions(code) if step.opname == operation}
+    """The globals or attributes that the code loads. `dis` says the same, far more slowly."""
+    wanted = opmap[operation]
+    names = set()
+    argument = 0
+    for opcode, low_byte in batched(code.co_code, 2):
+        argument |= low_byte
+        if opcode == wanted:
+            names.add(code.co_names[argument >> 1])
+        argument = argument << 8 if opcode == EXTENDED_ARG else 0
     nested = [_names(inner, operation) for inner in code.co_consts if isinstance(inner, CodeType)]
     return sorted(names.union(*nested))
 

@@ -32,30 +32,26 @@ def at(typing_context: Any, values: Any, offset: Any) -> Any:
 
 @intrinsic
 def local(typing_context: Any, state: Any, axes: Any) -> Any:
-    """A vector or matrix of zeros on the caller's stack, with each axis as long as the tuple."""
+    """A vector or matrix of zeros on the caller's stack, with each axis as long as `state`.
+
+    That is a tuple, whose length the compiler knows, or else an array.
+    """
     if not isinstance(axes, types.IntegerLiteral):
         return None
-    size = len(state) ** axes.literal_value
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        room = cgutils.alloca_once(builder, context.get_value_type(types.float64), size=size)
-        cgutils.memset(builder, room, cgutils.intp_t(8 * size), 0)
+        number = context.get_value_type(types.float64)
+        if isinstance(state, types.Array):
+            length = context.make_array(state)(context, builder, arguments[0]).nitems
+            size = length if axes.literal_value == 1 else builder.mul(length, length)
+            room = builder.alloca(number, size)
+        else:
+            size = cgutils.intp_t(len(state) ** axes.literal_value)
+            room = cgutils.alloca_once(builder, number, size=size)
+        cgutils.memset(builder, room, builder.mul(size, cgutils.intp_t(8)), 0)
         return room
 
     return _POINTER(state, axes), generate
-
-
-@intrinsic
-def prefetch(typing_context: Any, pointer: Any) -> Any:
-    """Start loading an entry into the cache. An address outside its array does no harm."""
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # to read, soon, as data
-        kind = ir.FunctionType(ir.VoidType(), [arguments[0].type, *[cgutils.int32_t] * 3])
-        callee = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(callee, [arguments[0], *flags])
-
-    return types.none(pointer), generate
 
 
 def _from_address(kind: Any) -> Any:

@@ -58,7 +58,9 @@ class Reverse(Builder):
         elif step.kind == Kind.MULTIPLY:
             left, right = step.reads
             cotangent = self.adjoint(step.writes[0])
-            if left.varies:
+            if left == right.transposed():  # a Gram matrix, whose two terms take one product
+                cotangent = self.map(Operation.ADD, cotangent, cotangent.transposed())
+            elif left.varies:
                 self.add_product(self.adjoint(left), cotangent, right.transposed())
             if right.varies:
                 self.add_product(self.adjoint(right), left.transposed(), cotangent)

@@ -185,6 +185,8 @@ class Builder:
                     x if x.transposed().is_contiguous else self.contiguous(x) for x in (left, right)
                 ]
                 self.steps.append(Step(Kind.MULTIPLY, [out], factors))
+            elif out.transposed().is_contiguous:
+                self.add_product(out.transposed(), right.transposed(), left.transposed())
             else:
                 product = self.full((n, m), 0.0)
                 self.add_product(product, left, right)

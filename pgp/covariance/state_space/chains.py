@@ -1,7 +1,6 @@
 """Rows laid out as Markov chains, and the compiled filter that runs along them."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from pgp.backend.ops import Primitive
 from pgp.backend.routine import Routine
 from pgp.core.arrays import Array, Value, is_tensor, ndim, spread, stack
+from pgp.covariance.state_space.any_size import any_filter, any_gradient
 from pgp.covariance.state_space.dynamics import OMITTED, OSCILLATOR, SLOPE, VALUE
 from pgp.covariance.state_space.gradient import gradient_shapes, kalman_gradient
 from pgp.covariance.state_space.kalman import INPUTS, OUTPUTS, filter_shapes, kalman_filter
@@ -17,21 +17,26 @@ from pgp.parameters.values import per_row
 from pgp.terms import Term
 
 
-@cache
-def filter_for(size: int) -> Primitive:
-    """The filter for a state of this size."""
+def _filter(size: int) -> Primitive:
     taken = f"{INPUTS} {OUTPUTS} f2 f0 f2"
+    forward = kalman_filter if size else any_filter
+    backward = kalman_gradient if size else any_gradient
     return Primitive(
-        Routine(kalman_filter, INPUTS, OUTPUTS, filter_shapes, size),
-        Routine(kalman_gradient, taken, "f3 f1 f2 f3 f2 f2 f1", gradient_shapes, size),
+        Routine(forward, INPUTS, OUTPUTS, filter_shapes, size),
+        Routine(backward, taken, "f3 f1 f2 f3 f2 f2 f1", gradient_shapes, size),
         results=3,
         gradients=3,
         twin="pgp.covariance.state_space.jax_twin:kalman_filter",
     )
 
 
-COMMON_FILTERS = tuple(filter_for(size) for size in range(1, 7))
-"""Those that are compiled at install."""
+FILTERS = tuple(_filter(size) for size in range(7))
+"""One for a state of any size, and then those that are unrolled, which gains less as it grows."""
+
+
+def filter_for(size: int) -> Primitive:
+    """The filter for a state of this size."""
+    return FILTERS[size if size < len(FILTERS) else 0]
 
 
 class Filtered(NamedTuple):

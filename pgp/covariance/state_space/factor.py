@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import sparse
 
-from pgp.core.arrays import Array, Value, namespace
+from pgp.core.arrays import Array, Value, join, namespace
 from pgp.core.limits import CHUNK_ENTRIES
 from pgp.covariance.base import Factor, Names
 from pgp.covariance.state_space.chains import Chains, Filtered, filter_for, readings_of
@@ -71,6 +71,13 @@ class KalmanFactor(Factor):
     def gram(self, design: Value | sparse.csr_array) -> Value:
         white = self.whiten(design.toarray() if isinstance(design, sparse.csr_array) else design)
         return namespace(white).dot(white.T, white)
+
+    def whiten_beside(
+        self, design: Value | sparse.csr_array, residual: Value
+    ) -> tuple[Value, Value]:
+        design = design.toarray() if isinstance(design, sparse.csr_array) else design
+        filtered = self._filter(join([design, residual[:, None]], axis=1), WHITEN)
+        return filtered.values, filtered.logdet
 
     def whiten(self, values: Value) -> Value:
         return self._filter(values, WHITEN).values
