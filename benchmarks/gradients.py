@@ -18,8 +18,10 @@ from scipy.linalg import lapack
 
 import pgp
 
-DENSE, SERIES = np.array([0.5, 0.6, 0.7, 1.0, 0.1]), np.array([20.0, 1.0, 0.3])
-BIRTHS, CHICKS = np.array([4, 1, 0.5, 0.5, 0.3]), np.array([15, 1, 10, 0.3, 0.03])
+DENSE = np.array([0.5, 0.6, 0.7, 1.0, 0.1])
+SERIES = np.array([20.0, 1.0, 0.3])
+BIRTHS = np.array([4, 1, 0.5, 0.5, 0.3])
+CHICKS = np.array([15, 1, 10, 0.3, 0.03])
 
 
 def _call(model, point):
@@ -59,9 +61,12 @@ def _dense_peers(x, y):
 
 
 def _gpflash(gpflash, x, y):
-    options, values = gpflash.OptzOptions(), gpflash.HpVal()
+    options = gpflash.OptzOptions()
     options.model_options.has_mean_model_constant = False
-    values.hp_gamma_vec, values.hp_sig2_k, values.hp_sig2_f_val = 1 / DENSE[:3], 1.0, DENSE[4] ** 2
+    values = gpflash.HpVal()
+    values.hp_gamma_vec = 1 / DENSE[:3]
+    values.hp_sig2_k = 1.0
+    values.hp_sig2_f_val = DENSE[4] ** 2
     process = gpflash.GaussianProcess(options)
     return lambda: [process.eval_mll(x, y, values, return_mll_gradient=True, sig2_f_val=-1.0).mll]
 
@@ -76,7 +81,7 @@ def dense():
         np.copyto(scratch, matrix)
         lapack.dpotri(lapack.dpotrf(scratch, overwrite_a=1, clean=0)[0], overwrite_c=1)
 
-    own, with_copy, copy = seconds(ours, floor, lambda: np.copyto(scratch, matrix), budget=10)
+    own, with_copy, copy = seconds(ours, floor, lambda: np.copyto(scratch, matrix), budget=6)
     yield Row(
         "Dense, N = 2,000: time over `potrf` + `potri`",
         duration(own),
@@ -93,7 +98,8 @@ def dense():
             f"Dense, N = 2,000: speed against {name}", duration(own), duration(theirs), theirs / own
         )
     small = w.scattered(100)
-    ours, peer = _call(w.dense_pgp(small), DENSE), _call(w.dense_pymc(small), DENSE)
+    ours = _call(w.dense_pgp(small), DENSE)
+    peer = _call(w.dense_pymc(small), DENSE)
     agree(ours()[1], peer()[1], 1e-5, "N = 100")
     own, theirs = seconds(ours, peer)
     yield Row(
@@ -117,9 +123,10 @@ def long_series():
 
     t, y = w.series(10**6)
     model = w.series_pgp((t, y))
-    ours, peer = _call(model, SERIES), partial(_jax_peer(tiny, SERIES), t, y)
+    ours = _call(model, SERIES)
+    peer = partial(_jax_peer(tiny, SERIES), t, y)
     agree(np.hstack(ours()), np.hstack(peer()), 1e-6, "tinygp")
-    own, theirs = seconds(ours, peer, budget=8)
+    own, theirs = seconds(ours, peer, budget=5)
     yield Row(
         "Series, N = 10⁶: speed against tinygp",
         duration(own),

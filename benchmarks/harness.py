@@ -1,6 +1,7 @@
 """Timing, isolation and reporting for the benchmarks."""
 
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ import time
 import timeit
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +44,9 @@ def seconds(*functions, budget=3.0):
     """The best time of each function, taking turns so that drift in the machine affects all."""
     for function in functions:
         function()
-    best, start, rounds = np.full(len(functions), np.inf), time.perf_counter(), 0
+    best = np.full(len(functions), np.inf)
+    start = time.perf_counter()
+    rounds = 0
     while rounds < 3 or time.perf_counter() - start < budget:
         for k, function in enumerate(functions):
             before = time.perf_counter()
@@ -52,15 +56,17 @@ def seconds(*functions, budget=3.0):
     return best if len(functions) > 1 else best[0]
 
 
-def seconds_at_two_sizes(small, large, budget=10.0):
+def seconds_at_two_sizes(small, large, budget=4.0):
     """The best time of each in a run of calls, as a sampler makes them.
 
     The two take turns, and their runs last equally long, so that neither is likelier to fall in a
     quiet moment. A call before each run refills the processor's cache.
     """
-    functions, rough = (small, large), [seconds(f, budget=0) for f in (small, large)]
+    functions = (small, large)
+    rough = [seconds(function, budget=0) for function in functions]
     counts = [max(1, round(max(*rough, 0.02) / own)) for own in rough]
-    best, start = [np.inf, np.inf], time.perf_counter()
+    best = [np.inf, np.inf]
+    start = time.perf_counter()
     while time.perf_counter() - start < budget:
         for k, function in enumerate(functions):
             function()
@@ -92,20 +98,28 @@ def peak_megabytes(reset=False):
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
+@cache
+def _prebuild():
+    """An editable install may be older than the code."""
+    subprocess.run([sys.executable, "-m", "pgp.backend.prebuild"], check=True)
+
+
 @contextmanager
 def empty_caches():
-    """An environment in which nothing has been compiled yet."""
+    """An environment in which nothing has been compiled, except what installing pgp builds."""
+    _prebuild()
     with tempfile.TemporaryDirectory() as folder:
         yield {
             "PYTENSOR_FLAGS": f"base_compiledir={folder}/pytensor",
             "NUMBA_CACHE_DIR": f"{folder}/numba",
+            "PGP_BENCHMARK_CACHES": folder,
         }
 
 
 @contextmanager
-def restored(environment):
-    """Afterwards, put the caches of `empty_caches` back as they were."""
-    caches = Path(environment["NUMBA_CACHE_DIR"]).parent
+def restored():
+    """Afterwards, put this process's `empty_caches` back as they were."""
+    caches = Path(os.environ["PGP_BENCHMARK_CACHES"])
     with tempfile.TemporaryDirectory() as copy:
         shutil.copytree(caches, copy, dirs_exist_ok=True)
         yield
@@ -127,6 +141,12 @@ def in_new_process(function, *arguments, environment=None):
     if done.returncode:
         raise RuntimeError(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def forked(function, *arguments):
+    """The result from a copy of this process: a new one, if this has only done its imports."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def agree(ours, theirs, tolerance, what):

@@ -18,14 +18,18 @@ RESULTS = ROOT / "output" / "benchmarks.json"
 SUITES = {
     "weight_space": "sampling",
     "hierarchical": "sampling",
+    "counts_by_group": "likelihoods",
+    "small_models": "likelihoods",
+    "likelihood_growth": "likelihoods",
     "dense": "gradients",
     "long_series": "gradients",
     "growth": "gradients",
     "first_answer": "waiting",
-    "prediction": "waiting",
+    "first_draw": "waiting",
     "compilation": "waiting",
     "two_chains": "sampling",
     "beyond_memory": "big_data",
+    "fast_paths": "fast_paths",
 }
 CURVES = {
     "births": "weight space",
@@ -52,7 +56,8 @@ def publish(rows):
     import matplotlib.pyplot as plt
 
     header = ["| Workload | pgp | Compared with | Ratio | Target | |", "|---|---|---|---:|---|---|"]
-    table, page = "\n".join(header + [line(row) for row in rows]), ROOT / "docs" / "benchmarks.md"
+    table = "\n".join(header + [line(row) for row in rows])
+    page = ROOT / "docs" / "benchmarks.md"
     page.write_text(
         re.sub(r"(?s)(<!-- table -->).*(<!-- end -->)", rf"\1\n\n{table}\n\n\2", page.read_text())
     )

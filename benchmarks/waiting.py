@@ -1,23 +1,24 @@
-"""What a user waits for in a new process: a first answer, a first draw, a first prediction."""
+"""What a user waits for in a new process: a first answer, and a first draw."""
 
-import tempfile
 import time
+from functools import cache
 
+import first_draws
 import numpy as np
 import pymc as pm
 import workloads as w
-import xarray as xr
-from harness import Row, agree, duration, empty_caches, in_new_process, restored
+from harness import Row, agree, duration, empty_caches, forked, in_new_process, restored
 
 import pgp
 
+# Whether each run has other data, and whether it has another kernel and prior.
+RUNS = [(False, False), (False, False), (True, False), (False, True)]
+
 
 def time_first_answer(side):
-    x, y, new = (
-        np.array([[0, 0.5, 1.25, 2, 3]]).T,
-        np.array([0.25, 0.75, 1, 0.5, -0.5]),
-        np.array([[0.5], [1.5]]),
-    )
+    x = np.array([[0, 0.5, 1.25, 2, 3]]).T
+    y = np.array([0.25, 0.75, 1, 0.5, -0.5])
+    new = np.array([[0.5], [1.5]])
     start = time.perf_counter()
     if side == "pgp":
         mean = pgp.GP("f", kernel=pgp.kernels.Matern52(0.7)).condition(x, y, 0.1).mean(new)
@@ -45,35 +46,78 @@ def first_answer():
     )
 
 
-def time_first_draw(name, side):
-    data = {"births": w.births_table, "chicks": w.chicks_table, "dense": lambda: w.scattered(100)}[
-        name
-    ]()
+def _draw_once(model):
+    options = {"progressbar": False, "compute_convergence_checks": False, "random_seed": 1}
+    pm.sample(1, tune=1, chains=1, model=model, **options)
+
+
+def _time_structure(name, other_data, changed, size):
+    """The seconds to the first draw, and the number of parameters. No name means the regression."""
+    rows = first_draws.table(other_data)
     start = time.perf_counter()
-    model = getattr(w, f"{name}_{side}")(data)
-    pm.sample(
-        1,
-        tune=1,
-        chains=1,
-        model=model,
-        progressbar=False,
-        compute_convergence_checks=False,
-        random_seed=1,
-    )
+    with pm.Model() as model:
+        if name:
+            first_draws.MODELS[name](rows, changed)
+        else:
+            first_draws.regression(rows, changed, size)
+    _draw_once(model)
+    elapsed = time.perf_counter() - start
+    return elapsed, sum(value.size for value in model.initial_point().values())
+
+
+def time_runs(name, sizes):
+    """Each of `RUNS`, of which the later ones find in the caches just what the first left there."""
+    results = [forked(_time_structure, name, *RUNS[0], sizes[0])]
+    for run, size in zip(RUNS[1:], sizes[1:], strict=True):
+        with restored():
+            results.append(forked(_time_structure, name, *run, size))
+    return results
+
+
+@cache
+def _runs(name, sizes=(None,) * len(RUNS)):
+    with empty_caches() as environment:
+        results = in_new_process(time_runs, name, sizes, environment=environment)
+    times, sizes = zip(*results, strict=True)
+    return np.array(times), sizes
+
+
+def first_draw():
+    for name in first_draws.MODELS:
+        own, sizes = _runs(name)
+        theirs, _ = _runs(None, sizes)
+        ratios = own / theirs
+        label = f"First draw, {name}, over a regression's"
+        yield Row(
+            f"{label}: nothing cached", duration(own[0]), duration(theirs[0]), ratios[0], most=1.5
+        )
+        yield Row(
+            f"{label}: again, other data, other kernel and prior",
+            ", ".join(map(duration, own[1:])),
+            ", ".join(map(duration, theirs[1:])),
+            ratios[1:].max(),
+            most=1.25,
+        )
+
+
+def _time_workload(name, side):
+    tables = {"births": w.births_table, "chicks": w.chicks_table, "dense": lambda: w.scattered(100)}
+    data = tables[name]()
+    start = time.perf_counter()
+    _draw_once(getattr(w, f"{name}_{side}")(data))
     return time.perf_counter() - start
 
 
-def _cold_and_warm(name, side):
-    with empty_caches() as environment:
-        return [
-            in_new_process(time_first_draw, name, side, environment=environment) for _ in range(2)
-        ]
+def time_cold_and_warm(name, side):
+    return [forked(_time_workload, name, side) for _ in range(2)]
 
 
 def compilation():
     for name in ("births", "chicks", "dense"):
-        runs = [[_cold_and_warm(name, side) for side in ("pgp", "pymc")] for _ in range(2)]
-        times = np.min(runs, axis=0)
+        times = []
+        for side in ("pgp", "pymc"):
+            with empty_caches() as caches:
+                times.append(in_new_process(time_cold_and_warm, name, side, environment=caches))
         for state, own, theirs in zip(("cold", "warm"), *times, strict=True):
             yield Row(
                 f"Model to first draw, {name}, {state} cache: speed against `pm.gp`",
@@ -82,63 +126,3 @@ def compilation():
                 theirs / own,
                 least=1,
             )
-
-
-def time_prediction(side, path):
-    table, idata = w.births_table(), xr.open_datatree(path).load()
-    new, model = table[::14][:500], getattr(w, f"births_{side}")(table)
-    start = time.perf_counter()
-    if side == "pgp":
-        draws = pgp.posterior(idata, model=model).predict(new, random_seed=1)["total"]
-    else:
-        with model:
-            parts = [
-                f.conditional(f"new_{k}", new[["t"]].to_numpy())
-                for k, f in enumerate(model.processes)
-            ]
-            pm.Deterministic("total", sum(parts) + model["day"][new["weekday"].to_numpy()])
-            tree = pm.sample_posterior_predictive(idata, var_names=["total"], progressbar=False)
-        draws = tree["posterior_predictive"]["total"]
-    return time.perf_counter() - start, draws.mean(("chain", "draw")).to_numpy().tolist()
-
-
-def _first_prediction(side, path, environment):
-    with restored(environment):
-        return in_new_process(time_prediction, side, path, environment=environment)
-
-
-def prediction():
-    """Each side first samples 1,000 draws, which warms its cache as it would for a user."""
-    with tempfile.TemporaryDirectory() as folder, empty_caches() as a, empty_caches() as b:
-        sides = [("pgp", f"{folder}/pgp.nc", a), ("pymc", f"{folder}/pymc.nc", b)]
-        for side, path, environment in sides:
-            in_new_process(sample_births, side, path, environment=environment)
-        runs = [[_first_prediction(*side) for side in sides] for _ in range(5)]
-    (own, ours), (theirs, mean) = map(min, zip(*runs, strict=True))
-    agree(ours, mean, 0.02, "prediction")
-    yield Row(
-        "First prediction, 1,000 draws × 500 points: speed against `pm.gp`",
-        duration(own),
-        duration(theirs),
-        theirs / own,
-        least=5,
-    )
-
-
-def sample_births(side, path):
-    model = getattr(w, f"births_{side}")(w.births_table())
-    names = [rv.name for rv in model.free_RVs]
-    idata = pm.sample(
-        500,
-        tune=200,
-        nuts={"max_treedepth": 8},
-        chains=2,
-        cores=2,
-        model=model,
-        var_names=names,
-        progressbar=False,
-        random_seed=1,
-    )
-    xr.DataTree.from_dict({"posterior": idata["posterior"].to_dataset().drop_attrs()}).to_netcdf(
-        path
-    )

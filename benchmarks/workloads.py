@@ -103,12 +103,12 @@ def chicks_pymc(table):
     chick = pd.factorize(table["id"])[0]
     with pm.Model() as model:
         ls0, sd0, ls1, sd1, sigma = _chicks_priors()
-        curve = pm.gp.Latent(cov_func=sd0**2 * pm.gp.cov.Matern52(1, ls0)).prior(
-            "curve", days[:, None]
-        )
+        shared = pm.gp.Latent(cov_func=sd0**2 * pm.gp.cov.Matern52(1, ls0))
+        curve = shared.prior("curve", days[:, None])
         each = pm.gp.Latent(cov_func=sd1**2 * pm.gp.cov.Matern52(1, ls1))
         chicks = each.prior("chick", days[:, None], n_outputs=chick.max() + 1)
         pm.Normal("y", 4.6 + curve[day] + chicks[chick, day], sigma, observed=table["y"].to_numpy())
+    model.processes = (shared,)
     return model
 
 

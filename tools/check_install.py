@@ -1,5 +1,6 @@
 """Runs the README's example outside the checkout, from a wheel and from a git URL."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,22 +9,38 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
-WHERE = """
+IS_COMPLETE = """
 import pathlib, pgp
+from pgp.backend import machine_code, prebuild
+
 assert "site-packages" in pgp.__file__ and pathlib.Path(pgp.__file__).with_name("py.typed").exists()
+assert len(pgp.datasets.mauna_loa())
+for routine in prebuild.routines():
+    routine.compiled()
+assert not machine_code.user_cache().exists(), "Routines that the install built were not used."
 """
 
-with tempfile.TemporaryDirectory() as folder:
 
-    def run(*command):
-        subprocess.run([str(part) for part in command], cwd=folder, check=True)
+def main():
+    # A build has an environment of its own, which should get the same compiler as the package.
+    constraints = str(ROOT / "constraints.txt")
+    pinned = os.environ | {"PIP_CONSTRAINT": constraints, "PIP_BUILD_CONSTRAINT": constraints}
+    with tempfile.TemporaryDirectory() as folder:
 
-    python = Path(folder) / "env" / "bin" / "python"
-    pip = (python, "-m", "pip", "--quiet", "--disable-pip-version-check")
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
-    run(sys.executable, "-m", "venv", "env")
-    for source in (next(Path(folder).glob("*.whl")), f"git+{ROOT.as_uri()}"):
-        run(*pip, "install", "--constraint", ROOT / "constraints.txt", source)
-        run(python, "-c", WHERE + EXAMPLE)
-        run(*pip, "uninstall", "--yes", "pgp")
-        print(f"The example ran from {source}")
+        def run(*command, **environment):
+            command = [str(part) for part in command]
+            subprocess.run(command, cwd=folder, env=pinned | environment, check=True)
+
+        python = Path(folder) / "env" / "bin" / "python"
+        pip = (python, "-m", "pip", "--quiet", "--disable-pip-version-check")
+        run(sys.executable, "-m", "venv", "env")
+        run(*pip, "wheel", "--no-deps", ROOT)
+        for source in (next(Path(folder).glob("*.whl")), f"git+{ROOT.as_uri()}"):
+            run(*pip, "install", source)
+            run(python, "-c", EXAMPLE + IS_COMPLETE, NUMBA_CACHE_DIR=f"{folder}/cache")
+            run(*pip, "uninstall", "--yes", "pgp")
+            print(f"The example ran from {source}")
+
+
+if __name__ == "__main__":
+    main()
