@@ -1,28 +1,29 @@
 """`Posterior`: a sampled GP, ready to predict, check, plot and save."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pgp.conditional.summary import summarise
 from pgp.conditional.view import View
-from pgp.core.arrays import Array
 from pgp.core.display import Printable, Section
 from pgp.errors import ApproximationWarning, InputError, warn
-from pgp.fits import prediction, replication, storage
+from pgp.fits import forecasts, prediction, replication, storage
 from pgp.fits.fit import Fit
-from pgp.inputs import Rows, Table
+from pgp.fits.view import view_of
+from pgp.inputs.functionals import read_rows
 from pgp.plan.sites import ObservedSite
-from pgp.plots.fitted import suitable
+from pgp.plots.fitted import plot
 from pgp.terms import Selection, select
 from pgp.validation import health
 from pgp.validation.against_mcmc import validate_fit
 from pgp.validation.comparison import Validation
 
-_PLOTTED_DRAWS = 200
+_DRAWS = {"prior": ", from the prior", "point": ", a point estimate"}
 
 
 class Posterior(Printable):
@@ -30,13 +31,16 @@ class Posterior(Printable):
 
     Several methods share these parameters.
 
+    - `x`: new inputs, a `pgp.Slope`, a `pgp.Average`, or a list of such sets.
     - `component`: a name or list of names; by default, all. Inputs need only the columns of those
       components, so a population curve needs no group labels.
     - `wrt`: a column by which to differentiate: per unit of it, or per day for dates.
-    - `draws`: use at most this many evenly spaced draws of each chain; by default, all.
-    - `noise`: describe new observations, with noise and offset. If the fit had one `sigma` or
-      `offset` per row, or is latent, give the new rows' values as `sigma` and `offset`: numbers,
-      tensors, a column's name, or a DataArray over (chain, draw, point).
+    - `draws`: use at most this many evenly spaced draws **per chain**, so 100 from four chains
+      are 400; by default, all.
+    - `noise`: describe new observations, with their offset and noise or likelihood. If the fit had
+      one `sigma` or `offset` per row, give the new rows' values as `sigma` and `offset`: numbers,
+      tensors, a column's name, or a DataArray over (chain, draw, point). After `latent` the
+      likelihood is unknown, and `sigma` asks for Gaussian noise.
     - `random_seed`: an int or a NumPy generator. `progressbar`: show progress on long work.
     """
 
@@ -72,23 +76,14 @@ class Posterior(Printable):
         -------
         xarray.Dataset
             Over (chain, draw, point): each component, their sum `total`, and with `noise` also
-            `observed`. A group that the fit has not seen is drawn from its prior.
+            `observed`. Under a likelihood there is also `expected`, E[y | F], unless the rows'
+            offset or number of trials is unknown; an attribute then says so. A group that the fit
+            has not seen is drawn from its prior. `draws` counts per chain.
         """
-        fit, rng = self._fit, np.random.default_rng(random_seed)
-        table, names = fit.table.like(x), select(fit.components, component)
-        added, positions = (
-            self._noise(x, table, noise, wrt, sigma, offset),
-            fit.trace.positions(draws),
-        )
-        values = prediction.draw_components(
-            fit, table.derivative(wrt), names, positions, rng, progressbar
-        )
-        values = {"total": np.sum(list(values.values()), axis=0), **values}
-        if added:
-            values["observed"] = prediction.add_noise(values["total"], added, positions, rng)
-        return prediction.labelled(
-            fit, values, draws, "point", prediction.point_coordinates(table, list(values))
-        )
+        question = self._question(x, wrt, draws, noise, sigma, offset, bool(self._fit.likelihood))
+        names = select(self._fit.components, component)
+        rng = np.random.default_rng(random_seed)
+        return prediction.predict(question, names, draws, rng, progressbar)
 
     def summary(
         self,
@@ -96,6 +91,7 @@ class Posterior(Printable):
         *,
         component: Selection = None,
         noise: bool = False,
+        scale: str = "link",
         prob: float = 0.89,
         wrt: Any = None,
         draws: int | None = None,
@@ -103,7 +99,16 @@ class Posterior(Printable):
         offset: Any = None,
         progressbar: bool = True,
     ) -> pd.DataFrame:
-        """The mixture of the draws' exact conditionals at each point. Nothing is sampled.
+        """The mixture of the draws' exact conditionals at each point. `draws` counts per chain.
+
+        Nothing is sampled, except under a likelihood: for the sd and interval of new observations,
+        and for the interval of an expected value that depends on random parameters such as
+        cutpoints. Those come from at least 1,000 values a point, with a fixed seed.
+
+        Parameters
+        ----------
+        scale : "link" or "response"
+            Describe F, or E[y | F], which includes the offset. With `noise`, it is always y.
 
         Returns
         -------
@@ -111,16 +116,14 @@ class Posterior(Printable):
             With the index of `x`: `mean`, `sd`, and the `lower` and `upper` ends of the
             equal-tailed interval that holds `prob`.
         """
-        fit = self._fit
-        table, names = fit.table.like(x), select(fit.components, component)
-        added, positions = (
-            self._noise(x, table, noise, wrt, sigma, offset),
-            fit.trace.positions(draws),
-        )
-        summary = prediction.summarise(
-            fit, table.derivative(wrt), names, positions, prob, added, progressbar
-        )
-        return summary.set_axis(table.index)
+        if scale not in ("link", "response"):
+            raise InputError(f"scale={scale!r} must be 'link', for F, or 'response', for E[y | F].")
+        question = self._question(x, wrt, draws, noise, sigma, offset, scale == "response")
+        outcome = question.outcome() if noise or scale == "response" else None
+        names = select(self._fit.components, component)
+        conditionals = self._fit.conditionals(question.positions, progressbar)
+        summary = summarise(conditionals, question.rows, names, prob, outcome)
+        return summary.set_axis(question.table.index)
 
     def posterior_predictive(
         self, *, draws: int | None = None, random_seed: Any = None, progressbar: bool = True
@@ -128,7 +131,8 @@ class Posterior(Printable):
         """Replicates of the data given the fitted function, for ArviZ's ``plot_ppc_*``.
 
         Use this for an observed GP, on which `pm.sample_posterior_predictive` would draw a new
-        function that shares only the hyperparameters.
+        function that shares only the hyperparameters. Rows are labelled by the model's dimension,
+        or else by the table's dates or index; classes are their numbers. `draws` counts per chain.
         """
         return replication.posterior_predictive(
             self._fit, draws, np.random.default_rng(random_seed), progressbar
@@ -144,17 +148,68 @@ class Posterior(Printable):
     ) -> xr.DataTree:
         """Pointwise log densities and replicates, for `az.loo`, `az.compare` and `az.plot_loo_pit`.
 
-        For an observed GP they are the exact p(y_i | the rest, θ) in each draw. For a latent GP
-        they are the likelihood's own, given F.
+        With Gaussian noise they are the exact p(y_i | the rest, θ) in each draw. Under a likelihood
+        F_i is integrated out by quadrature, and the other rows enter through Gaussian sites from
+        expectation propagation. That is corrected exactly for up to 50 rows, and beyond that
+        checked on a few. Groups are integrated by importance sampling. After `latent` the densities
+        are the likelihood's own, given F. `draws` counts per chain.
 
         Parameters
         ----------
-        by : str or list, optional
-            Leave out whole groups of this column instead. The log density is then one per group.
+        by : str, list, Series or array, optional
+            Leave out whole groups instead: those of some columns, or of one label for each row,
+            such as spatial blocks. The log density is then one per group.
+
+        Warns
+        -----
+        ApproximationWarning
+            If the sites or the importance sampling cannot be trusted, as when one y allows two
+            distant values of F. High Pareto k in `az.loo` is the other sign to refit instead.
         """
         return replication.leave_one_out(
             self._fit, by, draws, np.random.default_rng(random_seed), progressbar
         )
+
+    def leave_future_out(
+        self,
+        on: Any,
+        start: Any,
+        ahead: int = 1,
+        *,
+        draws: int | None = None,
+        progressbar: bool = True,
+    ) -> Any:
+        """Score forecasts from past rows only, for `az.compare`.
+
+        Each distinct time from `start` on is an origin. Its score is the joint log density of the
+        rows of that time and the next ``ahead - 1``, given all earlier rows. Given the
+        hyperparameters that is exact, and O(N) on state-space models; under a likelihood, earlier
+        rows enter as in `leave_one_out`. The draws of the hyperparameters have seen the future, so
+        at each origin they are weighted to forget it, by Pareto-smoothed importance sampling.
+
+        Parameters
+        ----------
+        on : str or int
+            The column of times.
+        start : number or date
+            The first time to forecast, as a value of that column.
+        ahead : int
+            How many times each forecast covers.
+        draws : int, optional
+            The most draws to use per chain.
+
+        Returns
+        -------
+        arviz_stats.utils.ELPDDataLFO
+            `elpd` and `se`, with `elpd_i` and `pareto_k` for each origin. `p` is what the score
+            would gain if the hyperparameters kept what they had seen.
+
+        Warns
+        -----
+        ApproximationWarning
+            If at some origins the weights cannot make the hyperparameters forget.
+        """
+        return forecasts.leave_future_out(self._fit, on, start, ahead, draws, progressbar)
 
     def check(self) -> health.Check:
         """Report on the sampler, the approximations and the lengthscales, with what to change."""
@@ -177,67 +232,65 @@ class Posterior(Printable):
         return validate_fit(self._fit, x_new, rows, draws, random_seed)
 
     def plot(self, x: Any = None, **kwargs: Any) -> Any:
-        """Draw the fit with `plots.band`, `plots.groups` or `plots.surface`, whichever suits it."""
-        return suitable(self)(self, x, **kwargs)
+        """Draw the fit with `plots.band`, `plots.groups` or `plots.surface`, whichever suits it.
+
+        The keywords are that function's, such as `noise`, `scale`, `component` and `ax`.
+        """
+        return plot(self, x, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace, the GP and its data to one netCDF file, for `pgp.load` or ArviZ."""
         storage.save(self._fit, path)
 
-    def _noise(
-        self, x: Any, table: Table, noise: bool, wrt: Any, sigma: Any, offset: Any
-    ) -> prediction.Noise | None:
-        if noise and wrt is not None:
-            raise InputError("Noise has no derivative. Use wrt= or noise=True, not both.")
-        if not noise and (sigma is not None or offset is not None):
+    def _question(
+        self, x: Any, wrt: Any, draws: int | None, noise: bool, sigma: Any, offset: Any, of_y: bool
+    ) -> prediction.Question:
+        if not noise and (sigma is not None or (offset is not None and not of_y)):
             raise InputError(
-                "sigma and offset describe new observations. Pass noise=True with them."
+                "sigma and offset describe y, not F. Pass noise=True with them, or in summary "
+                "scale='response' with an offset."
             )
-        return prediction.noise_for(self._fit, x, table, sigma, offset) if noise else None
+        fit = self._fit
+        table = read_rows(x, fit.table.like)
+        positions = fit.trace.positions(draws)
+        rows = table.derivative(wrt)
+        return prediction.Question(fit, x, table, rows, positions, noise, sigma, offset)
 
     def _view(self) -> View:
-        fit = self._fit
-
-        def summarise(new: Rows, names: Sequence[str], prob: float) -> pd.DataFrame:
-            return prediction.summarise(
-                fit, new, names, fit.trace.about(_PLOTTED_DRAWS), prob, None, True
-            )
-
-        def sample(new: Rows, names: Sequence[str], n: int, rng: np.random.Generator) -> Array:
-            values = prediction.draw_components(fit, new, names, fit.trace.about(n)[:n], rng, True)
-            return np.sum(list(values.values()), axis=0)
-
-        site = fit.site
-        y = site.data.y if isinstance(site, ObservedSite) and site.regression.in_memory else None
-        return View(fit.components, fit.table, self.name, y, summarise, sample)
+        return view_of(self._fit)
 
     def _sections(self) -> list[Section]:
-        site, sizes = self._fit.site, self._fit.trace.posterior.sizes
+        site = self._fit.site
+        trace = self._fit.trace
+        sizes = trace.posterior.sizes
         facts = {
             "components": ", ".join(component.name for component in site.components),
-            "draws": f"{sizes['chain']} chains × {sizes['draw']:,}",
+            "draws": f"{sizes['chain']} chains × {sizes['draw']:,}{_DRAWS.get(trace.kind, '')}",
         }
         if isinstance(site, ObservedSite):
-            facts["data"] = (
-                f"{site.regression.size:,} rows, F integrated out ({site.regression.planner.covariance.name})"
-            )
+            solver = site.regression.planner.covariance.name
+            facts["data"] = f"{site.regression.size:,} rows, F integrated out ({solver})"
             facts["checks"] = (
                 "use .posterior_predictive() and .leave_one_out(); PyMC's own draw a new F"
             )
         else:
             facts["data"] = f"{len(site.table):,} rows, F sampled"
+        if self._fit.likelihood:
+            facts["likelihood"] = repr(self._fit.likelihood)
         return [(f"Posterior of {self.name}", facts)]
 
 
-def posterior(idata: xr.DataTree, name: str | None = None, *, model: Any = None) -> Posterior:
+def posterior(idata: Any, name: str | None = None, *, model: Any = None) -> Posterior:
     """The posterior of a variable made by `GP.observe` or `GP.latent`.
 
     Neither the model nor `idata` is changed.
 
     Parameters
     ----------
-    idata : xarray.DataTree
-        From `pm.sample`.
+    idata : xarray.DataTree or dict
+        From `pm.sample`; from `pm.find_MAP`, as one draw; or from `pm.sample_prior_predictive`.
+        With prior draws, a sampled F is the prior's, and one that `observe` integrated out is
+        conditioned on the data under each draw of the hyperparameters.
     name : str, optional
         The variable, if the model has several.
     model : pymc.Model, optional

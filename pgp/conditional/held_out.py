@@ -10,14 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgp.conditional.gaussian import Gaussian
-from pgp.core.arrays import EPSILON, LOG_2PI, Array, take
+from pgp.conditional.student import Scale
+from pgp.core.arrays import EPSILON, Array, take
 from pgp.core.limits import require_memory
 from pgp.covariance.roots import lower_factor, solve_lower
 from pgp.errors import InputError
-from pgp.plan.regression import Regression
+from pgp.plan.regression import Regression, System
 
-_TOO_SMALL = "sigma is too small to leave rows out in float64. Use a larger sigma."
+TOO_SMALL = "sigma is too small to leave rows out in float64. Use a larger sigma."
 _LARGE_GROUP = 300
+
+type _Terms = tuple[float, float, Array, Array]
+"""Some rows' log determinant and quadratic form, y less its mean, and a draw about that mean."""
 
 
 @dataclass(frozen=True)
@@ -33,39 +37,41 @@ def leave_rows_out(fit: Gaussian, rng: np.random.Generator) -> HeldOut:
     solved = _solved(fit)
     precision = fit.on_rows.factor.inverse_diagonal()
     if (precision <= 0).any() or np.isinf(precision).any():
-        raise InputError(_TOO_SMALL)
+        raise InputError(TOO_SMALL)
     error = solved / precision
-    logp = -0.5 * (LOG_2PI - np.log(precision) + solved * error)
-    replicate = fit.data.y - error + rng.standard_normal(len(error)) / np.sqrt(precision)
-    for row in np.flatnonzero(np.isnan(precision)):
-        logp[row], (replicate[row],) = _refitted(fit, np.array([row]), rng)
-    return HeldOut(logp, replicate)
+    logdet = -np.log(precision)
+    quadratic = solved * error
+    deviation = rng.standard_normal(len(error)) / np.sqrt(precision)
+    for row in np.flatnonzero(np.isnan(precision))[:, None]:
+        logdet[row], quadratic[row], error[row], deviation[row] = _refitted(fit, row, rng)
+    scale = Scale.of(fit).without(quadratic, np.ones(len(error)))
+    replicate = fit.data.y - error + scale.draw_sd(rng) * deviation
+    return HeldOut(scale.log_density(logdet, quadratic, 1), replicate)
 
 
 def leave_groups_out(fit: Gaussian, groups: Sequence[Array], rng: np.random.Generator) -> HeldOut:
     """Each set of rows, jointly, given the rest."""
     solved = _solved(fit)
     flops = fit.layout.cost().flops
-    refits = not fit.layout.needs_equal_noise  # a grid with a hole in it has no structure
+    # A grid with a hole in it has no structure, and an approximation would be another one.
+    refits = not fit.layout.needs_equal_noise and isinstance(fit.regression.solver, str)
     large = [refits and len(rows) > _LARGE_GROUP and len(rows) ** 3 > flops for rows in groups]
     small = [rows for rows, is_large in zip(groups, large, strict=True) if not is_large]
     most = max(map(len, small), default=0)
     require_memory(4 * most**2, f"Leaving out {most:,} rows at once", "Use smaller groups.")
     precisions = fit.on_rows.factor.inverse_blocks(small)
+    whole = Scale.of(fit)
     logp = np.empty(len(groups))
     replicate = np.empty(len(fit.rows))
     for k, rows in enumerate(groups):
         precision = None if large[k] else next(precisions)
         if precision is None or np.isnan(precision).any():
-            logp[k], replicate[rows] = _refitted(fit, rows, rng)
-            continue
-        factor = lower_factor(precision)
-        if factor is None:
-            raise InputError(_TOO_SMALL)
-        white = solve_lower(factor, solved[rows, None])
-        logp[k] = np.log(factor.diagonal()).sum() - 0.5 * (len(rows) * LOG_2PI + (white**2).sum())
-        change = solve_lower(factor, rng.standard_normal(white.shape) - white, transpose=True)
-        replicate[rows] = fit.data.y[rows] + change[:, 0]
+            logdet, quadratic, error, deviation = _refitted(fit, rows, rng)
+        else:
+            logdet, quadratic, error, deviation = _from_precision(precision, solved[rows], rng)
+        scale = whole.without(quadratic, len(rows))
+        logp[k] = scale.log_density(logdet, quadratic, len(rows))
+        replicate[rows] = fit.data.y[rows] - error + scale.draw_sd(rng) * deviation
     return HeldOut(logp, replicate)
 
 
@@ -82,23 +88,59 @@ def without(fit: Gaussian, rows: Array) -> Gaussian:
     return Gaussian(Regression(fit.components, data, "auto" if isinstance(solver, str) else solver))
 
 
-def _refitted(fit: Gaussian, rows: Array, rng: np.random.Generator) -> tuple[float, Array]:
+def on_rows(fit: Gaussian) -> System:
+    """The system on the data's own rows, if each has a density given the others."""
+    system = fit.on_rows
+    if system.factor.nullity:
+        raise InputError(
+            "Without noise, some rows are determined exactly by the others, so their held-out "
+            "density is infinite. Use sigma > 0, or drop the repeated rows."
+        )
+    if system.factor.least_pivot < 1e3 * EPSILON and any(term.centred for term in fit.terms):
+        raise InputError(TOO_SMALL)
+    return system
+
+
+def checked_factor(matrix: Array) -> Array:
+    """The Cholesky factor of held-out rows' covariance or precision."""
+    factor = lower_factor(matrix)
+    if factor is None:
+        raise InputError(TOO_SMALL)
+    return factor
+
+
+def _from_precision(precision: Array, solved: Array, rng: np.random.Generator) -> _Terms:
+    factor = checked_factor(precision)
+    white = solve_lower(factor, solved[:, None])
+    both = np.hstack([white, rng.standard_normal(white.shape)])
+    error, deviation = solve_lower(factor, both, transpose=True).T
+    return -2 * np.log(factor.diagonal()).sum(), (white**2).sum(), error, deviation
+
+
+def _refitted(fit: Gaussian, rows: Array, rng: np.random.Generator) -> _Terms:
     rest = without(fit, rows)
+    new = fit.rows.take(rows)
     names = [component.name for component in fit.components]
-    values = sum(rest.draws(fit.rows.take(rows), names, 1, rng).values())[:, 0]
-    noise = take(fit.data.noise_sd(), rows) * rng.standard_normal(len(rows))
-    logp = fit.system.log_density() - rest.system.log_density()
-    return float(logp), values + take(fit.data.offsets(), rows) + noise
+    mean = rest.mean(new, names)
+    error = fit.data.y[rows] - take(fit.data.offsets(), rows) - mean
+    sd = take(fit.data.noise_sd(), rows)
+    white = rng.standard_normal(len(rows))
+    if not isinstance(fit.regression.solver, str):  # two approximations' densities have no ratio
+        factor = checked_factor(rest.covariance(new, names, names) + np.eye(len(rows)) * sd**2)
+        quadratic = (solve_lower(factor, error[:, None]) ** 2).sum()
+        return 2 * np.log(factor.diagonal()).sum(), quadratic, error, factor @ white
+    drawn = sum(rest.draws(new, names, 1, rng).values())[:, 0]
+    logdet, quadratic = _deviance(fit.system) - _deviance(rest.system)
+    return logdet, quadratic, error, drawn - mean + sd * white
+
+
+def _deviance(system: System) -> Array:
+    """The log determinant and the quadratic form."""
+    factor = system.factor
+    return np.array([factor.logdet + system.logdet, factor.quadratic(system.residual)])
 
 
 def _solved(fit: Gaussian) -> Array:
     """α."""
-    system = fit.on_rows
-    if system.factor.nullity:
-        raise InputError(
-            "Without noise, some rows are determined exactly by the others, so their leave-one-out "
-            "density is infinite. Use sigma > 0, or drop the repeated rows."
-        )
-    if system.factor.least_pivot < 1e3 * EPSILON and any(term.centred for term in fit.terms):
-        raise InputError(_TOO_SMALL)
+    system = on_rows(fit)
     return system.factor.solve(system.residual[:, None])[:, 0]

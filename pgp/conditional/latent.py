@@ -5,13 +5,15 @@ sampled with.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pgp.conditional.guards import require_mercer_on
 from pgp.core.arrays import Array, distinct_rows
-from pgp.covariance.base import Names, rows_then
+from pgp.covariance.base import Covariance, Factor, Names, rows_then
 from pgp.covariance.low_rank import Features
 from pgp.covariance.sum_to_zero import Support
 from pgp.errors import NotMercerError
@@ -45,27 +47,41 @@ class KnownWeights:
 
 
 class KnownValues:
-    """Terms whose sum is known at the covariance's rows. There, it is returned as it was sampled."""
+    """Terms whose sum is known at the covariance's rows, where it is returned as it was sampled."""
 
-    def __init__(self, latent: Latent) -> None:
-        self.covariance = latent.covariance
-        self.values = latent.values[:, None]
-        assert latent.nuggets is not None
-        self.factor = self.covariance.root_factor(latent.nuggets)
-        if not np.isfinite(self.factor.logdet):
+    def __init__(self, covariance: Covariance, values: Array, nuggets: Callable[[], Array]) -> None:
+        self.covariance = covariance
+        self.values = values[:, None]
+        self._nuggets = nuggets
+
+    @cached_property
+    def factor(self) -> Factor:
+        """The covariance as it was sampled, factorised only for rows that are new."""
+        factor = self.covariance.root_factor(self._nuggets())
+        if not np.isfinite(factor.logdet):
             raise NotMercerError(
                 "The kernel is not positive semi-definite in one of the posterior draws. Pass the "
                 "model that this trace came from."
             )
+        return factor
 
     def mean(self, new: Rows, names: Names) -> Array:
+        matches = self._matches(new, names)
+        if (matches >= 0).all():
+            return self.values[matches, 0]
         mean = self.factor.mean(new, names, self.values)[:, 0]
         return mean + self._to_sampled(new, names, mean)
 
     def variance(self, new: Rows, names: Names) -> Array:
-        return self.factor.variance(new, names).clip(0) * (self._matches(new, names) < 0)
+        unknown = self._matches(new, names) < 0
+        return (
+            self.factor.variance(new, names).clip(0) * unknown if unknown.any() else unknown * 0.0
+        )
 
     def draw(self, new: Rows, names: Names, rng: np.random.Generator) -> dict[str, Array]:
+        owners = {term.name for term in self.covariance.terms}
+        if len(owners) == 1 and (self._matches(new, names) >= 0).all():
+            return {owners.pop(): self.mean(new, names)}
         require_mercer_on(self.covariance.terms, rows_then(self.covariance.rows, new).plain())
         draws = self.factor.draw(new, names, self.values, PriorSimulator(rng))
         drawn = {name: values[:, 0] for name, values in draws.items()}
@@ -94,11 +110,11 @@ class KnownValues:
 
 
 class KnownBeforeCentring:
-    """Each group is predicted from its own values, at every new input, and then they are centred."""
+    """Each group is predicted from its own values, at every new input, and then all are centred."""
 
-    def __init__(self, latent: Latent) -> None:
-        self.known = KnownValues(latent)
-        self.terms = [term.replace(centred=True) for term in latent.covariance.terms]
+    def __init__(self, known: KnownValues) -> None:
+        self.known = known
+        self.terms = [term.replace(centred=True) for term in known.covariance.terms]
 
     def mean(self, new: Rows, names: Names) -> Array:
         support = self._support(new)
@@ -121,15 +137,27 @@ type Known = KnownWeights | KnownValues | KnownBeforeCentring
 
 
 class GivenLatents:
-    """Answers the same questions as `Gaussian`. A latent is factorised only if it is asked about."""
+    """Answers the same questions as `Gaussian`. Only the latents asked about are evaluated."""
 
     def __init__(
         self, components: Sequence[Component], latents: Sequence[Latent], bind: Bind
     ) -> None:
         self.components = bind(tuple(components))
-        self.latents = latents
         self.bind = bind
+        self._declared = latents
         self._known: dict[int, Known] = {}
+
+    @cached_property
+    def latents(self) -> list[Latent]:
+        """With numbers for their values and nuggets."""
+        return [
+            replace(
+                own,
+                values=_numbers(self.bind, own.values),
+                nuggets=_numbers(self.bind, own.nuggets),
+            )
+            for own in self._declared
+        ]
 
     def mean(self, new: Rows, names: Names) -> Array:
         """(L,) means."""
@@ -156,15 +184,21 @@ class GivenLatents:
     def _involving(self, names: Names) -> list[Known]:
         chosen = [
             k
-            for k, latent in enumerate(self.latents)
+            for k, latent in enumerate(self._declared)
             if any(term.name in names for term in latent.covariance.terms)
         ]
         for k in set(chosen) - self._known.keys():
-            latent = self.latents[k]
-            covariance = latent.covariance.bind(self.bind)
-            if isinstance(covariance, Features):
-                self._known[k] = KnownWeights(covariance, latent.values)
-            else:
-                kind = KnownBeforeCentring if latent.before_centring else KnownValues
-                self._known[k] = kind(Latent(covariance, latent.values, latent.nuggets))
+            self._known[k] = self._given(self._declared[k])
         return [self._known[k] for k in chosen]
+
+    def _given(self, latent: Latent) -> Known:
+        covariance = latent.covariance.bind(self.bind)
+        values = _numbers(self.bind, latent.values)
+        if isinstance(covariance, Features):
+            return KnownWeights(covariance, values)
+        known = KnownValues(covariance, values, partial(_numbers, self.bind, latent.nuggets))
+        return KnownBeforeCentring(known) if latent.before_centring else known
+
+
+def _numbers(bind: Bind, value: Any) -> Any:
+    return None if value is None else np.asarray(bind(value), dtype=float)

@@ -1,24 +1,31 @@
 """A site of a model together with a trace: one exact conditional for each draw."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Constant
+from pytensor.compile import SharedVariable
+from pytensor.graph.traversal import ancestors
 from threadpoolctl import ThreadpoolController
 
 from pgp.conditional.gaussian import Gaussian
 from pgp.conditional.latent import GivenLatents
-from pgp.core.arrays import is_tensor
+from pgp.conditional.summary import Conditionals
+from pgp.core.arrays import Array
 from pgp.core.progress import tracked
-from pgp.core.tree import tensors_in
 from pgp.errors import InputError
 from pgp.fits.trace import Draw, Trace
-from pgp.plan.sites import ObservedSite, Site, registry_of
+from pgp.likelihoods.base import Likelihood
+from pgp.model.stand_in import GivenParameters, StandIn
+from pgp.plan.planner import Solver
+from pgp.plan.responses import likelihood_at
+from pgp.plan.sites import LatentSite, ObservedSite, Site, registry_of
+from pgp.terms import total_mean
 
+_SHARED = "pgp_shared"
 _WORTH_THREADS = 1e9  # operations for one draw
 
 
@@ -30,6 +37,8 @@ class Fit:
         self.trace = trace
         self.components = site.components
         self.table = site.table
+        self.likelihood: Likelihood | None = getattr(site, "likelihood", None)
+        self.stand_in: StandIn = getattr(site, "stand_in", None)  # type: ignore[assignment]
 
     @classmethod
     def find(cls, idata: Any, name: str | None, model: Any) -> "Fit":
@@ -42,17 +51,31 @@ class Fit:
                 f"Name one of this model's observe or latent variables: {list(sites)}."
                 if sites
                 else "This model has no variable made by observe or latent. Pass the model where "
-                "they were called, and not a copy from pm.do or pm.observe."
+                "they were called, and not a copy from pm.do, pm.observe or model.copy()."
             )
         site = sites[name or next(iter(sites))]
         trace = Trace(idata, model.root)
-        if isinstance(site, ObservedSite):
-            site = _as_sampled(site, trace)
-        fit = cls(site, trace)
+        fit = cls(site if site.data is None else _as_sampled(site, trace), trace)
         first = trace.positions(1)[0]
-        trace.bind(first)((site.components, site.data))  # says now if a variable is missing
-        trace.evaluate(fit._sampled, first)
+        trace.bind(first)((site.components, site.data, fit.likelihood))  # says if one is missing
+        if isinstance(site, LatentSite):
+            trace.bind(first)(tuple(latent.values for latent in site.latents))
+        if fit.likelihood and _has_other_uses(model.root, site.name):
+            trace.idata.attrs[_SHARED] = site.name  # in the trace, so that a saved fit knows too
         return fit
+
+    @property
+    def shared(self) -> bool:
+        """Whether, under a likelihood, anything but y depends on F."""
+        return self.trace.idata.attrs.get(_SHARED) == self.site.name
+
+    @property
+    def solver(self) -> Solver:
+        """What to plan with for a part of the data."""
+        site = self.site
+        return getattr(
+            site.regression if isinstance(site, ObservedSite) else site, "solver", "auto"
+        )
 
     def at(self, draw: Draw) -> Gaussian | GivenLatents:
         """The conditional for one draw."""
@@ -60,30 +83,41 @@ class Fit:
         bind = self.trace.bind(draw)
         if isinstance(site, ObservedSite):
             return Gaussian(site.regression, bind)
-        values = dict(zip(self._sampled, self.trace.evaluate(self._sampled, draw), strict=True))
+        return GivenLatents(site.components, site.latents, bind)
 
-        def value(item: Any) -> Any:
-            return values[item] if is_tensor(item) else item
+    def given(self, draw: Draw) -> tuple[GivenParameters, Array]:
+        """Under a likelihood: the model with one draw's parameters, and that draw's predictor."""
+        site = self.site
+        assert isinstance(site, LatentSite) and site.covariance and site.data
+        bind = self.trace.bind(draw)
+        conditional = GivenLatents(site.components, site.latents, bind)
+        data, likelihood = bind((site.data, site.likelihood))
+        shift = total_mean(conditional.components, site.table) + data.offsets()
+        likelihood = likelihood_at(likelihood, site.table)
+        function = conditional.mean(site.table, [component.name for component in site.components])
+        given = GivenParameters(site.covariance.bind(bind), shift, likelihood, data.y)
+        return given, function + data.offsets()
 
-        latents = [
-            replace(a, values=value(a.values), nuggets=value(a.nuggets)) for a in site.latents
-        ]
-        return GivenLatents(site.components, latents, bind)
-
-    def each(
-        self, draws: Sequence[Draw], description: str, progressbar: bool
-    ) -> Iterator[tuple[Draw, Any]]:
+    def each(self, draws: Sequence[Draw], description: str, progressbar: bool) -> Generator[Any]:
         """The conditionals in turn, so that memory does not grow with their number."""
+        yield from map(self.at, self._tracked(draws, description, progressbar))
+
+    def each_given(
+        self, draws: Sequence[Draw], description: str, progressbar: bool
+    ) -> Iterator[tuple[GivenParameters, Array]]:
+        """`given` for each draw in turn."""
+        return map(self.given, self._tracked(draws, description, progressbar))
+
+    def conditionals(self, draws: Sequence[Draw], progressbar: bool) -> Conditionals:
+        """Those of these draws, to summarise."""
+        return Conditionals(
+            len(draws), lambda passes: self.each([*draws] * passes, "Summarising", progressbar)
+        )
+
+    def _tracked(self, draws: Sequence[Draw], description: str, show: bool) -> Iterator[Draw]:
         # On small matrices, BLAS threads spend longer waiting for each other than working.
         with _thread_pools().limit(limits=1) if self._flops < _WORTH_THREADS else nullcontext():
-            for draw in tracked(draws, description, progressbar):
-                yield draw, self.at(draw)
-
-    @property
-    def _sampled(self) -> list[Any]:
-        """The tensors of the latents."""
-        latents = () if isinstance(self.site, ObservedSite) else self.site.latents
-        return tensors_in(tuple((latent.values, latent.nuggets) for latent in latents))
+            yield from tracked(draws, description, show)
 
     @property
     def _flops(self) -> float:
@@ -98,15 +132,19 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def _as_sampled(site: ObservedSite, trace: Trace) -> ObservedSite:
+def _as_sampled(site: Site, trace: Trace) -> Site:
     """The site with the y that the sampler saw, which `pm.set_data` may have changed."""
-    regression = site.regression
     idata = trace.idata
-    live = not isinstance(trace.model.rvs_to_values[trace.model[site.name]], Constant)
-    if "observed_data" not in idata.children or site.name not in idata["observed_data"]:
+    value = trace.model.rvs_to_values[trace.model[site.name]]
+    live = any(isinstance(source, SharedVariable) for source in ancestors([value]))
+    if "observed_data" in idata.children and site.name in idata["observed_data"]:
+        seen = idata["observed_data"][site.name].to_numpy()
+    elif live:
+        (seen,) = trace.evaluate([value], (0, 0))
+    else:
         return site
-    seen = idata["observed_data"][site.name].to_numpy()
-    declared = regression.observed
+    assert site.data is not None
+    declared = site.regression.observed if isinstance(site, ObservedSite) else site.data.y
     rounding = max(1e-9, np.finfo(np.result_type(seen, np.float32)).eps)
     if seen.shape == declared.shape and np.allclose(seen, declared, rtol=rounding, atol=0):
         return site
@@ -115,6 +153,15 @@ def _as_sampled(site: ObservedSite, trace: Trace) -> ObservedSite:
             f"This trace was sampled with other data for {site.name!r} than the model has. Pass "
             "the model that it came from, or sample again."
         )
-    return ObservedSite(
-        site.name, replace(regression, data=site.data.replace(y=seen.astype(float)))
-    )
+    data = site.data.replace(y=seen.astype(float))
+    if isinstance(site, ObservedSite):
+        return replace(site, regression=replace(site.regression, data=data))
+    return replace(site, data=data)
+
+
+def _has_other_uses(model: Any, name: str) -> bool:
+    """Whether any density of the model but that of `name` depends on its F."""
+    observed = model[name]
+    latent = model[f"{name}_latent"]
+    others = [v for v in (*model.basic_RVs, *model.potentials) if v not in (observed, latent)]
+    return latent in ancestors(others, blockers=[observed])

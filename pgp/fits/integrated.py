@@ -15,10 +15,13 @@ from functools import partial
 import numpy as np
 from scipy import linalg, special
 
+from pgp.conditional.sequential import innovations
 from pgp.core.arrays import LOG_2PI, Array
+from pgp.core.limits import require_memory
 from pgp.covariance.base import Factor
 from pgp.likelihoods.quadrature import Gaussians, Tilted, tilt
 from pgp.model.stand_in import GivenParameters, StandIn
+from pgp.plan.planner import Solver
 
 _SWEEPS = 3
 _CORRECTED_PAIRS = 2500  # corrected rows × rows: each pair costs about 100 densities a draw
@@ -81,6 +84,9 @@ def by_group(
     The density of the group's pseudo-observations is known. Its ratio to that of the group's y is
     found by importance sampling from the posterior that the sites give.
     """
+    most = max(map(len, groups))
+    entries = 6 * most**2 + 6 * _SAMPLES * len(given.y)
+    require_memory(entries, f"Leaving out {most:,} rows at once", "Use smaller groups.")
     sites, _ = given.refined(given.sites(stand_in), _SWEEPS)
     factor = given.factor(sites)
     solved = factor.solve((sites.mean - given.shift)[:, None])[:, 0]
@@ -111,12 +117,31 @@ def by_group(
     )
 
 
+def in_order(
+    given: GivenParameters, stand_in: StandIn, times: Array, start: float, solver: Solver
+) -> Array:
+    """log p(y_i | the earlier rows, the draw's parameters) for the rows from `start` on."""
+    sites, cavities = given.refined(given.sites(stand_in), _SWEEPS)
+    found = innovations(given.factor(sites), sites.mean - given.shift, times, start, solver)
+    future = times >= start
+    forecasts = Gaussians(cavities.mean.copy(), cavities.variance.copy())
+    forecasts.mean[future] = sites.mean[future] - found.errors
+    # The past alone cannot say more than all the other rows do, whatever rounding makes of it.
+    variances = found.variances - sites.variance[future]
+    forecasts.variance[future] = np.maximum(variances, cavities.variance[future])
+    log_likelihood = partial(given.likelihood.log_density, given.y)
+    return tilt(log_likelihood, forecasts, forecasts.times(sites)).log_mass[future]
+
+
 def doubts_about_rows(draws: Sequence[LeftOutRows]) -> str | None:
     """Why the results of `by_row` should not be trusted, if there is a reason."""
     length = len(draws[0].log_density)
-    rows = corrected_rows(length)
-    if len(rows) == length:
-        return None
+    return None if len(corrected_rows(length)) == length else doubts_about_sites(draws)
+
+
+def doubts_about_sites(draws: Sequence[LeftOutRows]) -> str | None:
+    """Why Gaussian sites cannot stand for the other rows, if the corrected rows show a reason."""
+    rows = corrected_rows(len(draws[0].log_density))
     exact = -np.array([draw.log_density[rows] for draw in draws])
     rough = -np.array([draw.uncorrected for draw in draws])
     weights = special.softmax(exact, axis=0)
@@ -125,7 +150,7 @@ def doubts_about_rows(draws: Sequence[LeftOutRows]) -> str | None:
     if not (errors > _TOLERATED_ERROR + 3 * noise).any():
         return None
     return (
-        f"Leave-one-out treats the other rows' likelihoods as Gaussian. On {len(rows)} rows checked "
+        f"The other rows' likelihoods are treated as Gaussian. On {len(rows)} rows checked "
         f"exactly, that changed a log density by up to {errors.max():.2g}. For a close comparison "
         "of models, refit with rows held out."
     )
@@ -137,9 +162,9 @@ def doubts_about_groups(draws: Sequence[LeftOutGroups]) -> str | None:
     if (effective >= _LEAST_SAMPLES).all():
         return None
     return (
-        f"For {np.sum(~(effective >= _LEAST_SAMPLES))} of {len(effective)} groups the likelihood is "
-        f"too far from Gaussian to integrate F out: {_SAMPLES} samples were worth as few as "
-        f"{effective.min():.0f}, so their densities are too low. Leave out smaller groups, or "
+        f"For {np.sum(~(effective >= _LEAST_SAMPLES))} of {len(effective)} groups the likelihood "
+        f"is too far from Gaussian to integrate F out: {_SAMPLES} samples were worth as few "
+        f"as {effective.min():.0f}, so their densities are too low. Leave out smaller groups, or "
         "refit with those held out."
     )
 

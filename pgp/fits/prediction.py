@@ -1,70 +1,122 @@
-"""Draws and summaries at new inputs, over the posterior draws."""
+"""Joint draws at new inputs, one for each posterior draw."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from pgp.conditional.gaussian import Gaussian
-from pgp.conditional.mixture import mixture_summary
-from pgp.core.arrays import Array, Value, ndim
+from pgp.conditional.outcome import ByDraw, Outcome
+from pgp.conditional.student import Scale
+from pgp.core.arrays import Array
 from pgp.core.limits import chunks, require_memory
 from pgp.covariance.low_rank import Features, LowRank
 from pgp.covariance.low_rank.factor import LowRankFactor
-from pgp.errors import InputError
+from pgp.errors import InputError, warn
 from pgp.fits.fit import Fit
+from pgp.fits.labels import labelled, point_dimension
 from pgp.fits.trace import Draw
 from pgp.inputs import Rows, Table
 from pgp.parameters.values import ANY_SIGN, NON_NEGATIVE, number
-from pgp.plan.observations import row_values, value_at
+from pgp.plan.observations import row_values
 from pgp.plan.sites import ObservedSite
 
-type Noise = Callable[[Draw], tuple[Value, Value]]
-"""The noise sd and the offset of the new rows, in one draw."""
 
-_SUMMARY_ENTRIES = 20_000_000
+@dataclass(frozen=True)
+class Drawn:
+    """(draws, points) values of each component."""
+
+    components: dict[str, Array]
+    sds: Array
+    """Each draw's factor on F and the noise. It is 1 except in a Student-t process."""
+
+    def total(self) -> Array:
+        """Their sum."""
+        return np.asarray(sum(self.components.values()))
 
 
-def noise_for(fit: Fit, x: Any, new: Table, sigma: Any, offset: Any) -> Noise:
-    """The fit's own sigma and offset where they carry over to new rows, or else those given."""
-    data = fit.site.data if isinstance(fit.site, ObservedSite) else None
-    sd = _per_draw(fit, x, new, sigma, data.sigma if data else None, "sigma", NON_NEGATIVE)
-    shift = _per_draw(fit, x, new, offset, data.offset if data else 0.0, "offset", ANY_SIGN)
-    return lambda draw: (sd(draw), shift(draw))
+@dataclass(frozen=True)
+class Question:
+    """What `predict` and `summary` are asked, checked."""
 
+    fit: Fit
+    x: Any
+    table: Table
+    rows: Rows
+    positions: Sequence[Draw]
+    noise: bool
+    sigma: Any
+    offset: Any
 
-def _per_draw(
-    fit: Fit, x: Any, new: Table, given: Any, fitted: Any, name: str, sign: str
-) -> Callable[[Draw], Value]:
-    if isinstance(given, xr.DataArray) and {"chain", "draw"} <= set(given.dims):
-        posterior, values = fit.trace.posterior, given.transpose("chain", "draw", ...)
-        if values.shape[2:] not in ((), (len(new),)):
-            raise InputError(f"{name} must have one value for each of the {len(new)} new rows.")
-        at = {
-            dim: values.indexes[dim].get_indexer(posterior.indexes[dim])
-            for dim in ("chain", "draw")
-        }
-        array = number(values.to_numpy(), name, sign, max_ndim=3)
+    def outcome(self) -> Outcome:
+        """y at the rows, or without `noise` its expected value."""
+        fit = self.fit
+        if self.rows is not self.table or (self.rows.slope_flags and fit.likelihood):
+            raise InputError(
+                "A derivative is one of F, and y has none. Use wrt= or a Slope, or else "
+                "noise=True or scale='response', not both."
+            )
+        sigma = self._read(self.sigma, "sigma", NON_NEGATIVE)
+        offset = self._read(self.offset, "offset", ANY_SIGN)
+        outcome = Outcome.of(self.rows, fit.site.data, fit.likelihood, self.noise, sigma, offset)
+        bind = fit.trace.bind(self.positions[0])  # says now if a column is missing
+        try:
+            outcome.offset_in(0, bind)
+        except InputError as error:
+            if offset is not None:
+                raise
+            raise InputError(f"{error} Or give the new rows' offset, as offset=.") from None
+        if fit.likelihood:
+            outcome.likelihood_in(0, bind)
+        return outcome
 
-        def lookup(draw: Draw) -> Value:
-            if min(at["chain"][draw[0]], at["draw"][draw[1]]) < 0:
-                raise InputError(
-                    f"{name} lacks some of these draws. Predict it with the same draws=."
-                )
-            return array[at["chain"][draw[0]], at["draw"][draw[1]]]
-
-        return lookup
-    if given is None and (fitted is None or ndim(fitted)):
-        why = (
-            "A latent GP has no noise of its own"
-            if fitted is None
-            else f"The fit had one {name} per row"
+    def _read(self, given: Any, name: str, sign: str) -> Any:
+        if given is None:
+            return None
+        if not isinstance(given, xr.DataArray) or not {"chain", "draw"} <= set(given.dims):
+            return row_values(given, name, sign, self.fit.components, self.x, self.table)
+        values = given.transpose("chain", "draw", ...)
+        if values.shape[2:] not in ((), (len(self.rows),)):
+            raise InputError(f"{name} must have one value for each of the {len(self.rows)} rows.")
+        posterior = self.fit.trace.posterior
+        at = tuple(
+            values.get_index(dim).get_indexer(posterior.get_index(dim))[own]
+            for dim, own in zip(("chain", "draw"), np.transpose(self.positions), strict=True)
         )
-        raise InputError(f"{why}, so noisy predictions need the new rows' {name}. Pass {name}=.")
-    value = fitted if given is None else row_values(given, name, sign, fit.components, x, new)
-    return lambda draw: value_at(fit.trace.bind(draw)(value), new)
+        if np.min(at) < 0:
+            raise InputError(f"{name} lacks some of these draws. Predict it with the same draws=.")
+        return ByDraw(number(values.to_numpy()[at], name, sign, max_ndim=2))
+
+
+def predict(
+    question: Question,
+    names: Sequence[str],
+    draws: int | None,
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> xr.Dataset:
+    """The total, the components, and what can be said of y."""
+    fit = question.fit
+    outcome = None
+    notes = {}
+    if question.noise or question.offset is not None:
+        outcome = question.outcome()
+    elif fit.likelihood:
+        try:
+            outcome = question.outcome()
+        except InputError as error:  # F can be asked about without what y needs
+            notes["expected"] = f"Left out. {error}"
+    drawn = draw_components(fit, question.rows, names, question.positions, rng, progressbar)
+    values = {"total": drawn.total(), **drawn.components}
+    if outcome:
+        of_y = draw_outcome(fit, outcome, values["total"], drawn.sds, question.positions, rng)
+        if "expected" in of_y and "expected" in values:
+            warn("A component is called 'expected', so E[y | F] is under 'expected_y'.")
+            values["expected_y"] = of_y.pop("expected")
+        values |= of_y
+    dimension = point_dimension(question.table, values)
+    return labelled(fit, values, draws, dimension).assign_attrs(notes)
 
 
 def draw_components(
@@ -74,18 +126,45 @@ def draw_components(
     draws: Sequence[Draw],
     rng: np.random.Generator,
     progressbar: bool,
-) -> dict[str, Array]:
-    """One joint draw of the components for each posterior draw, as (draws, points) arrays."""
+) -> Drawn:
+    """One joint draw of the components for each posterior draw."""
     size = (len(names) + 3) * len(draws) * len(new)
-    require_memory(size, "These predictions", "Thin them with draws=, or use summary.")
-    values = {name: np.empty((len(draws), len(new))) for name in names}
-    conditionals = (conditional for _, conditional in fit.each(draws, "Predicting", progressbar))
+    require_memory(size, "These predictions", "Thin them with draws= (per chain), or use summary.")
+    drawn = Drawn({name: np.empty((len(draws), len(new))) for name in names}, np.ones(len(draws)))
     if _has_fixed_features(fit, new, names):
-        _draw_through_weights(conditionals, new, rng, values)
-        return values
-    for k, conditional in enumerate(conditionals):
-        for name, drawn in conditional.draws(new, names, 1, rng).items():
-            values[name][k] = drawn[:, 0]
+        _draw_through_weights(fit, new, draws, rng, progressbar, drawn)
+        return drawn
+    for k, conditional in enumerate(fit.each(draws, "Predicting", progressbar)):
+        sd = drawn.sds[k] = Scale.of(conditional).draw_sd(rng)
+        for name, values in conditional.draws(new, names, 1, rng).items():
+            mean = 0.0 if sd == 1 else conditional.mean(new, [name])
+            drawn.components[name][k] = mean + sd * (values[:, 0] - mean)
+    return drawn
+
+
+def draw_outcome(
+    fit: Fit,
+    outcome: Outcome,
+    total: Array,
+    sds: Array,
+    draws: Sequence[Draw],
+    rng: np.random.Generator,
+) -> dict[str, Array]:
+    """For (draws, points) values of F: `expected` under a likelihood, `observed` with noise."""
+    values = {"expected": np.empty(total.shape)} if outcome.likelihood else {}
+    if outcome.noise:
+        discrete = outcome.likelihood and outcome.likelihood.discrete
+        values["observed"] = np.empty(total.shape, dtype=np.int64 if discrete else float)
+    for k, bind in enumerate(map(fit.trace.bind, draws) if total.size else ()):
+        predictor = total[k] + outcome.offset_in(k, bind)
+        if not outcome.likelihood:
+            sd = sds[k] * outcome.sigma_in(k, bind)
+            values["observed"][k] = predictor + sd * rng.standard_normal(len(predictor))
+            continue
+        likelihood = outcome.likelihood_in(k, bind)
+        values["expected"][k] = likelihood.expected(predictor)
+        if outcome.noise:
+            values["observed"][k] = likelihood.draw(predictor, rng)
     return values
 
 
@@ -102,81 +181,29 @@ def _has_fixed_features(fit: Fit, new: Rows, names: Sequence[str]) -> bool:
 
 
 def _draw_through_weights(
-    conditionals: Iterable[Gaussian], new: Rows, rng: np.random.Generator, values: dict[str, Array]
+    fit: Fit,
+    new: Rows,
+    draws: Sequence[Draw],
+    rng: np.random.Generator,
+    progressbar: bool,
+    drawn: Drawn,
 ) -> None:
-    """Fill `values` by one matrix product for all the draws."""
-    drawn = []
-    for k, conditional in enumerate(conditionals):
+    """Fill `drawn` by one matrix product for all the draws."""
+    values = drawn.components
+    weights = []
+    for k, conditional in enumerate(fit.each(draws, "Predicting", progressbar)):
         factor = conditional.factor
         assert isinstance(factor, LowRankFactor)
         mean = factor.weights(conditional.system.residual[:, None])[:, 0]
-        weights = mean + factor.root @ rng.standard_normal(factor.root.shape[1])
-        drawn.append(weights * np.concatenate(factor.loadings))
+        drawn.sds[k] = Scale.of(conditional).draw_sd(rng)
+        deviation = factor.root @ rng.normal(0, drawn.sds[k], factor.root.shape[1])
+        weights.append((mean + deviation) * np.concatenate(factor.loadings))
         for component in conditional.components:
             if component.name in values:
                 values[component.name][k] = component.mean_at(new)
-    coefficients = np.array(drawn)
+    coefficients = np.array(weights)
     for design, columns in zip(factor.covariance.designs, factor.slices, strict=True):
         assert isinstance(design, Features)
         name = design.term.name
         for rows in chunks(len(new), max(coefficients.shape)) if name in values else ():
             values[name][:, rows] += coefficients[:, columns] @ design.matrix_at(new, rows).T
-
-
-def add_noise(total: Array, noise: Noise, draws: Sequence[Draw], rng: np.random.Generator) -> Array:
-    """New observations about (draws, points) values of F."""
-    observed = np.asarray(rng.standard_normal(total.shape))
-    for k, draw in enumerate(draws):
-        sd, offset = noise(draw)
-        observed[k] = total[k] + offset + sd * observed[k]
-    return observed
-
-
-def summarise(
-    fit: Fit,
-    new: Rows,
-    names: Sequence[str],
-    draws: Sequence[Draw],
-    prob: float,
-    noise: Noise | None,
-    progressbar: bool,
-) -> pd.DataFrame:
-    """The mixture's summary at each new row."""
-    mixture_summary(np.zeros((1, 0)), np.zeros((1, 0)), prob)  # checks prob before the work
-    step, tables = max(1, _SUMMARY_ENTRIES // len(draws)), []
-    for start in range(0, max(len(new), 1), step):
-        part = slice(start, min(start + step, len(new)))
-        rows = new.take(part)
-        means, variances = np.empty((2, len(draws), len(rows)))
-        for k, (draw, conditional) in enumerate(fit.each(draws, "Summarising", progressbar)):
-            sd, offset = (
-                np.broadcast_to(v, len(new))[part] for v in (noise(draw) if noise else (0, 0))
-            )
-            means[k] = conditional.mean(rows, names) + offset
-            variances[k] = conditional.variance(rows, names) + sd**2
-        tables.append(mixture_summary(means, variances, prob))
-    return pd.concat(tables, ignore_index=True)
-
-
-def labelled(
-    fit: Fit, values: dict[str, Array], draws: int | None, dim: str, coords: dict[str, Any]
-) -> xr.Dataset:
-    """(draws, points) arrays as a Dataset over (chain, draw, `dim`)."""
-    posterior, kept = fit.trace.posterior, fit.trace.thinned(draws)
-    shape = (posterior.sizes["chain"], len(kept))
-    sample = {"chain": posterior["chain"].to_numpy(), "draw": posterior["draw"].to_numpy()[kept]}
-    variables = {
-        name: (("chain", "draw", dim), v.reshape(*shape, v.shape[-1])) for name, v in values.items()
-    }
-    return xr.Dataset(variables, coords=sample | coords)
-
-
-def point_coordinates(new: Table, taken: Sequence[str]) -> dict[str, Any]:
-    """The rows' index, and the columns that were read, as coordinates along `point`."""
-    plain = new.index.nlevels == 1 and new.index.is_unique
-    coords: dict[str, Any] = {"point": new.index.to_numpy() if plain else np.arange(len(new))}
-    for key in new.used:
-        name = str(key) if new.named else "x" if len(new.raw) == 1 else f"x{key}"
-        if name not in (*taken, "point", "chain", "draw"):
-            coords[name] = ("point", np.asarray(new.column(key)))
-    return coords

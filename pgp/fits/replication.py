@@ -1,37 +1,45 @@
 """Replicates of the data and pointwise densities, as DataTrees for ArviZ."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pgp.conditional.held_out import leave_groups_out, leave_rows_out
+from pgp.conditional.held_out import HeldOut, leave_groups_out, leave_rows_out
+from pgp.conditional.outcome import Outcome
+from pgp.core.arrays import Array
 from pgp.core.limits import require_memory
-from pgp.errors import InputError
+from pgp.errors import ApproximationWarning, InputError, warn
+from pgp.fits import integrated
 from pgp.fits.fit import Fit
-from pgp.fits.prediction import add_noise, draw_components, labelled
-from pgp.inputs.rows import as_keys
+from pgp.fits.folds import folds
+from pgp.fits.labels import dimension_of, labelled, row_dimension
+from pgp.fits.prediction import draw_components, draw_outcome
+from pgp.fits.trace import Draw
 from pgp.plan.sites import ObservedSite
+
+_THIN = "Thin it with draws= (per chain)."
 
 
 def posterior_predictive(
     fit: Fit, draws: int | None, rng: np.random.Generator, progressbar: bool
 ) -> xr.DataTree:
-    """New noise about draws of the fitted function."""
+    """New observations about draws of the fitted function."""
     site = fit.site
-    if not isinstance(site, ObservedSite):
+    if site.data is None:
         return _through_pymc(fit, draws, rng, progressbar, log_likelihood=False)
+    positions = fit.trace.positions(draws)
+    if not isinstance(site, ObservedSite):
+        require_memory(2 * len(positions) * len(fit.table), "A predictive check", _THIN)
+        each = fit.each_given(positions, "Replicating", progressbar)
+        return _tree(fit, draws, np.array([given.likelihood.draw(f, rng) for given, f in each]))
     site.regression.require_rows("A posterior predictive check")
-    positions, names = fit.trace.positions(draws), [c.name for c in fit.components]
-    total = np.sum(
-        list(draw_components(fit, fit.table, names, positions, rng, progressbar).values()), axis=0
-    )
-
-    def noise(draw: tuple[int, int]) -> tuple[Any, Any]:
-        data = fit.trace.bind(draw)(site.data)
-        return data.noise_sd(), data.offsets()
-
-    return _tree(fit, site, draws, add_noise(total, noise, positions, rng))
+    names = [component.name for component in fit.components]
+    drawn = draw_components(fit, fit.table, names, positions, rng, progressbar)
+    outcome = Outcome.of(fit.table, site.data, None, noise=True)
+    values = draw_outcome(fit, outcome, drawn.total(), drawn.sds, positions, rng)
+    return _tree(fit, draws, values["observed"])
 
 
 def leave_one_out(
@@ -39,70 +47,100 @@ def leave_one_out(
 ) -> xr.DataTree:
     """Held-out densities and replicates for each draw of the hyperparameters."""
     site = fit.site
-    if not isinstance(site, ObservedSite):
+    if fit.trace.kind == "prior":
+        warn("These are prior draws, and az.loo weights draws as if they were the posterior's.")
+    if site.data is None:
         if by is not None:
             raise InputError(
-                "Leaving groups out needs F integrated out. Use observe, or refit each time."
+                "Leaving groups out needs F integrated out. Use observe, with likelihood= if the "
+                "noise is not Gaussian, or refit each time."
             )
         return _through_pymc(fit, draws, rng, progressbar, log_likelihood=True)
-    site.regression.require_rows("Leave-one-out")
-    positions, keys, table = fit.trace.positions(draws), as_keys(by, "by"), fit.table
-    require_memory(3 * len(positions) * len(table), "Leave-one-out", "Thin it with draws=.")
-    members = []
-    if keys:
-        groups = table.groups(keys)
-        members = np.split(
-            np.argsort(groups.codes, kind="stable"), np.bincount(groups.codes).cumsum()[:-1]
-        )
-    logp, replicates = (
-        np.empty((len(positions), n)) for n in (len(members) or len(table), len(table))
-    )
-    for k, (_, conditional) in enumerate(fit.each(positions, "Leaving out", progressbar)):
-        held = (
-            leave_groups_out(conditional, members, rng)
-            if keys
+    if isinstance(site, ObservedSite):
+        site.regression.require_rows("Leave-one-out")
+    positions = fit.trace.positions(draws)
+    require_memory(4 * len(positions) * len(fit.table), "Leave-one-out", _THIN)
+    labels, groups = (None, None) if by is None else folds(fit.table, site.data.kept, by)
+    if isinstance(site, ObservedSite):
+        held: Sequence[Any] = [
+            leave_groups_out(conditional, groups, rng)
+            if groups
             else leave_rows_out(conditional, rng)
-        )
-        logp[k], replicates[k] = held.logp, held.replicate
-    tree = _tree(fit, site, draws, replicates)
-    dim, coords = _row_dimension(fit, site)
-    if keys:
-        dim = "_".join(map(str, table.keys(keys)))
-        labels = (
-            groups.levels
-            if len(keys) == 1
-            else [", ".join(map(str, label)) for label in groups.levels]
-        )
-        coords = {dim: np.asarray(labels)}
-    tree["log_likelihood"] = labelled(fit, {site.name: logp}, draws, dim, coords)
+            for conditional in fit.each(positions, "Leaving out", progressbar)
+        ]
+    elif fit.shared:
+        held = _given_function(fit, groups, positions, rng, progressbar)
+    else:
+        held = _integrated(fit, groups, positions, rng, progressbar)
+    tree = _tree(fit, draws, np.array([own.replicate for own in held]))
+    dimension = row_dimension(fit) if labels is None else dimension_of(labels, "group", [site.name])
+    logp = np.array([own.logp for own in held])
+    tree["log_likelihood"] = labelled(fit, {site.name: logp}, draws, dimension)
     return tree
+
+
+def _integrated(
+    fit: Fit,
+    groups: Sequence[Array] | None,
+    positions: Sequence[Draw],
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> list[HeldOut]:
+    """Under a likelihood, with the left-out values of F integrated out."""
+    stand_in = fit.stand_in
+    results: list[Any] = [
+        integrated.by_group(given, stand_in, groups, rng)
+        if groups
+        else integrated.by_row(given, stand_in, predictor, rng)
+        for given, predictor in fit.each_given(positions, "Leaving out", progressbar)
+    ]
+    doubts = integrated.doubts_about_groups if groups else integrated.doubts_about_rows
+    if message := doubts(results):
+        warn(message, ApproximationWarning)
+    return [HeldOut(result.log_density, result.replicate) for result in results]
+
+
+def _given_function(
+    fit: Fit,
+    groups: Sequence[Array] | None,
+    positions: Sequence[Draw],
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> list[HeldOut]:
+    """The likelihood's own densities, which are right whatever else depends on F."""
+    warn(
+        f"Other parts of the model depend on {fit.site.name}_f, so it cannot be integrated out. "
+        "The densities are given F, and az.loo's Pareto k will say if that is good enough."
+    )
+    held = []
+    for given, predictor in fit.each_given(positions, "Leaving out", progressbar):
+        logp = given.likelihood.log_density(given.y, predictor)
+        logp = np.array([logp[rows].sum() for rows in groups]) if groups else logp
+        held.append(HeldOut(logp, given.likelihood.draw(predictor, rng)))
+    return held
 
 
 def _sampled(fit: Fit, draws: int | None) -> xr.DataTree:
     """The trace's groups that stay true, thinned to the draws in use."""
-    idata, kept = fit.trace.idata, fit.trace.thinned(draws)
-    groups = {
-        g: idata[g].to_dataset()
-        for g in ("posterior", "sample_stats", "observed_data", "constant_data")
-        if g in idata.children
-    }
-    return xr.DataTree.from_dict(
-        {g: data.isel(draw=kept, missing_dims="ignore") for g, data in groups.items()}
-    )
-
-
-def _row_dimension(fit: Fit, site: ObservedSite) -> tuple[str, dict[str, Any]]:
     idata = fit.trace.idata
-    if "observed_data" in idata.children and site.name in idata["observed_data"]:
-        (dim,) = idata["observed_data"][site.name].dims
-        return str(dim), {str(dim): idata["observed_data"][str(dim)].to_numpy()}
-    return f"{site.name}_dim_0", {f"{site.name}_dim_0": np.arange(len(fit.table))}
+    kept = fit.trace.thinned(draws)
+    groups = {
+        group: idata[group].to_dataset().isel(draw=kept, missing_dims="ignore")
+        for group in ("posterior", "sample_stats", "observed_data", "constant_data")
+        if group in idata.children
+    }
+    return xr.DataTree.from_dict(groups)
 
 
-def _tree(fit: Fit, site: ObservedSite, draws: int | None, replicates: Any) -> xr.DataTree:
-    tree, (dim, coords) = _sampled(fit, draws), _row_dimension(fit, site)
-    tree["observed_data"] = xr.Dataset({site.name: (dim, site.data.y.copy())}, coords)
-    tree["posterior_predictive"] = labelled(fit, {site.name: replicates}, draws, dim, coords)
+def _tree(fit: Fit, draws: int | None, replicates: Array) -> xr.DataTree:
+    name = fit.site.name
+    assert fit.site.data is not None
+    dtype = np.int64 if fit.likelihood and fit.likelihood.discrete else float
+    dim, coords = dimension = row_dimension(fit)
+    tree = _sampled(fit, draws)
+    tree["observed_data"] = xr.Dataset({name: (dim, fit.site.data.y.astype(dtype))}, coords)
+    replicates = replicates.astype(dtype, copy=False)
+    tree["posterior_predictive"] = labelled(fit, {name: replicates}, draws, dimension)
     return tree
 
 
@@ -112,13 +150,19 @@ def _through_pymc(
     """A latent GP's likelihood belongs to the model, and F is in the trace, so PyMC's are right."""
     import pymc as pm
 
-    model, tree = fit.trace.model, _sampled(fit, draws)
+    model = fit.trace.model
     if model is None or not model.observed_RVs:
         raise InputError(
             "This needs the likelihood, which is part of the model and not of a saved latent fit. "
             "Build the whole model, and use pgp.posterior(fit.idata, model=model)."
         )
-    options = {"model": model, "progressbar": progressbar, "extend_inferencedata": True}
+    tree = _sampled(fit, draws)
+    options = {
+        "model": model,
+        "progressbar": progressbar,
+        "extend_inferencedata": True,
+        "compile_kwargs": {"mode": "FAST_COMPILE"},  # Numba would compile for longer than this runs
+    }
     pm.sample_posterior_predictive(tree, random_seed=rng, **options)
     if log_likelihood:
         pm.compute_log_likelihood(tree, **options)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pgp.core.arrays import Array, Value, shape_of
@@ -13,6 +14,8 @@ from pgp.parameters.values import count
 
 type Draw = tuple[int, int]
 """Positions along chain and draw."""
+
+_KIND = "pgp_draws"
 
 
 class Trace:
@@ -25,13 +28,9 @@ class Trace:
     def __init__(
         self, idata: Any, model: Any = None, stored: Mapping[Any, Array] | None = None
     ) -> None:
-        if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
-            raise InputError("This needs the DataTree from pm.sample, with its posterior group.")
-        self.idata, self.model, self.posterior = (
-            idata.copy(),
-            model,
-            idata["posterior"].to_dataset(),
-        )
+        self.idata = _with_posterior(idata, model)
+        self.model = model
+        self.posterior = self.idata["posterior"].to_dataset()
         if not {"chain", "draw"} <= set(self.posterior.dims):
             raise InputError(
                 "The posterior needs chain and draw dimensions. Select with lists, as in chain=[0]."
@@ -43,6 +42,11 @@ class Trace:
                 if name in model.named_vars:  # as they were when sampled, whatever was set since
                     self._data[model.named_vars[name]] = values.to_numpy()
         self._binder = Binder(self.knows)
+
+    @property
+    def kind(self) -> str:
+        """What the draws are: "posterior", "prior", or one "point"."""
+        return str(self.posterior.attrs.get(_KIND, "posterior"))
 
     def knows(self, variable: Any) -> bool:
         """Whether the trace has the variable's values."""
@@ -69,13 +73,18 @@ class Trace:
 
     def positions(self, draws: int | None = None) -> list[Draw]:
         """Those draws, chain by chain."""
-        return [
-            (c, int(d)) for c in range(self.posterior.sizes["chain"]) for d in self.thinned(draws)
-        ]
+        kept = self.thinned(draws).tolist()
+        return [(chain, draw) for chain in range(self.posterior.sizes["chain"]) for draw in kept]
 
     def about(self, total: int) -> list[Draw]:
         """Evenly spaced draws, about `total` over all chains."""
         return self.positions(-(-total // self.posterior.sizes["chain"]))
+
+    def exactly(self, total: int) -> list[Draw]:
+        """So many evenly spaced draws over all chains, repeated if there are too few."""
+        chains = self.posterior.sizes["chain"]
+        size = self.posterior.sizes["draw"]
+        return [divmod((2 * k + 1) * chains * size // (2 * total), size) for k in range(total)]
 
     def bind(self, draw: Draw) -> Bind:
         """Gives declarations the values of one draw."""
@@ -115,3 +124,49 @@ class Trace:
                 f"{shape_of(variable)} in the model. Pass the model that this trace came from."
             )
         return values.to_numpy()
+
+
+def _with_posterior(idata: Any, model: Any) -> xr.DataTree:
+    """A copy whose posterior group holds the draws, be they the prior's or a single point."""
+    if isinstance(idata, xr.DataTree) and "posterior" in idata.children:
+        return idata.copy()
+    if isinstance(idata, xr.DataTree) and idata.name in ("posterior", "prior") and idata.parent:
+        return _from_group(idata.parent, str(idata.name))
+    if isinstance(idata, xr.DataTree) and "prior" in idata.children:
+        return _from_group(idata, "prior")
+    if isinstance(idata, xr.Dataset):
+        return xr.DataTree.from_dict({"posterior": idata})
+    if isinstance(idata, Mapping) and not isinstance(idata, xr.DataTree) and model is not None:
+        return xr.DataTree.from_dict({"posterior": _one_draw(idata, model)})
+    raise InputError(
+        "This needs the result of pm.sample, pm.find_MAP or pm.sample_prior_predictive: a "
+        "DataTree with a posterior or prior group, or a dict of values."
+    )
+
+
+def _from_group(idata: Any, group: str) -> xr.DataTree:
+    if group == "posterior":
+        return idata.copy()
+    groups = {
+        name: idata[name].to_dataset()
+        for name in ("observed_data", "constant_data")
+        if name in idata.children
+    }
+    draws = idata[group].to_dataset().assign_attrs({_KIND: group})
+    return xr.DataTree.from_dict({"posterior": draws, **groups})
+
+
+def _one_draw(point: Mapping[str, Any], model: Any) -> xr.Dataset:
+    """The model's variables in a dict, which may also hold their transformed values."""
+    coords: dict[str, Any] = {"chain": [0], "draw": [0]}
+    variables = {}
+    for name in (name for name in point if name in model.named_vars):
+        value = np.asarray(point[name])
+        declared = model.named_vars_to_dims.get(name) or ()
+        dims = [f"{name}_dim_{axis}" for axis in range(value.ndim)]
+        for axis, dim in enumerate(declared[: value.ndim]):
+            if len(model.coords.get(dim) or ()) == value.shape[axis]:
+                dims[axis] = dim
+                coords[dim] = pd.Index(model.coords[dim], tupleize_cols=False)
+        variables[name] = (("chain", "draw", *dims), value[None, None])
+    return xr.Dataset(variables, coords, attrs={_KIND: "point"})
