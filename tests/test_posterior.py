@@ -6,6 +6,7 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 import reference as ref
 import xarray as xr
@@ -377,3 +378,148 @@ def test_priors_follow_the_units_of_the_data(unit):
     assert_allclose(
         np.exp(pm.logcdf(sd, unit).eval(mode="FAST_COMPILE")), 2 * stats.norm.cdf(1) - 1
     )
+
+
+SERIES = pd.DataFrame(
+    {
+        "date": pd.date_range("2020-01-01", periods=12),
+        "t": X,
+        "y": Y,
+        "part": np.repeat([3, 1, 2], 4),
+    }
+)
+SERIES_TRUTH = ref.Reference({"f": ref.radial("Matern52", 1.5)}, SERIES, Y, 0.3)
+
+
+def series_fit(rows=SERIES, draws=1, **options):
+    with pm.Model():
+        f = GP("f", kernel=kernels.Matern52(1.5, on="t"))
+        f.observe("obs", rows, "y", pm.Flat("sigma"), **options)
+        return pgp.posterior(trace(sigma=0.3 + 0.01 * np.sin(np.arange(draws))))
+
+
+def test_slopes_and_averages_as_new_inputs():
+    grid = pd.DataFrame({"t": np.linspace(1, 2, 2001)})
+    new = [{"t": [0.5]}, pgp.Slope({"t": [1.0]}), pgp.Average({"t": [1.0]}, {"t": [2.0]})]
+    truth = [
+        SERIES_TRUTH.mean(pd.DataFrame({"t": [0.5]}))[0],
+        SERIES_TRUTH.mean(grid[:1], wrt="t")[0],
+        np.trapezoid(SERIES_TRUTH.mean(grid), grid["t"]),
+    ]
+    fit = series_fit()
+    assert_allclose(fit.summary(new)["mean"], truth, atol=1e-6)
+    assert fit.predict(new, noise=True)["observed"].shape == (1, 1, 3)
+
+
+@pytest.mark.parametrize(
+    "by",
+    [
+        "part",
+        SERIES["part"],
+        SERIES["part"].to_numpy(),
+        SERIES["part"].tolist(),
+        SERIES["part"].astype(str).astype("category"),
+        pd.cut(SERIES["part"], 3),
+        [SERIES["part"], SERIES["part"] > 1],
+        np.column_stack([SERIES["part"], np.zeros(12)]),
+    ],
+)
+def test_groups_to_leave_out_in_any_form(by):
+    truth = SERIES_TRUTH.loo([np.flatnonzero(SERIES["part"] == part) for part in (1, 2, 3)])
+    fit = series_fit()
+    assert_allclose(fit.leave_one_out(by)["log_likelihood"]["obs"][0, 0], truth)
+    assert len(fit.summary([1.0])) == 1  # the labels have not become inputs
+
+
+def test_labels_to_leave_out_must_match_the_rows():
+    with pytest.warns(UserWarning, match="left out"):
+        fit = series_fit(SERIES.assign(y=np.where(X == 0, np.nan, Y)))
+    named, given = (fit.leave_one_out(by)["log_likelihood"] for by in ("part", SERIES["part"]))
+    assert named.identical(given)
+    for by, message in ((SERIES["part"][::-1], "indexes"), (np.arange(5), "one label a row")):
+        with pytest.raises(pgp.InputError, match=message):
+            series_fit().leave_one_out(by)
+
+
+@pytest.mark.parametrize("name", ["chain", "draw", "sample", "a/b", "obs"])
+def test_awkward_names_of_columns(name, tmp_path):
+    rows = SERIES.rename(columns={"part": name})
+    with pm.Model():
+        f = GP("f", kernel=kernels.Matern52(1.5, on="t"), by=name)
+        f.observe("obs", rows, "y", pm.Flat("sigma"))
+        fit = pgp.posterior(trace(sigma=np.linspace(0.3, 0.31, 40)))
+    tree = fit.leave_one_out(name)
+    tree.to_netcdf(tmp_path / "held.nc")
+    assert az.loo(tree).n_data_points == 3
+    fit.predict(rows, draws=2).to_netcdf(tmp_path / "drawn.nc")
+
+
+@pytest.mark.parametrize(
+    ("rows", "dim", "labels"),
+    [
+        (SERIES, "date", SERIES["date"]),
+        (SERIES.set_index("date").to_period("D"), "date", SERIES["date"]),
+        (SERIES.set_axis(list("abcdefghijkl")).rename_axis("case"), "case", list("abcdefghijkl")),
+        (SERIES.drop(columns="date")[::-1], "row", np.arange(12)[::-1]),
+        (SERIES.set_index("part"), "row", np.arange(12)),
+    ],
+)
+def test_checks_are_labelled_by_the_table(rows, dim, labels):
+    fit = series_fit(rows, 40)
+    tree = fit.leave_one_out()
+    for group in ("observed_data", "posterior_predictive", "log_likelihood"):
+        assert (tree[group][dim].to_numpy() == np.asarray(labels)).all()
+    assert fit.posterior_predictive()["posterior_predictive"]["obs"].dims[-1] == dim
+    assert az.loo(tree, pointwise=True).elpd_i.dims == (dim,)
+
+
+def test_a_point_estimate_and_prior_draws():
+    uncompiled = {"compile_kwargs": {"mode": "FAST_COMPILE"}}
+    with pm.Model():
+        ls = pm.LogNormal("ls")
+        GP("f", kernel=kernels.Matern52(ls)).observe("y", X, Y, 0.3)
+        point, tree = (
+            pm.find_MAP(progressbar=False, jitter=False, return_inferencedata=form, **uncompiled)
+            for form in (False, True)
+        )
+        with pytest.warns(pgp.ApproximationWarning, match="one point"):
+            pgp.posterior(tree).leave_future_out(0, 3)
+        prior = pm.sample_prior_predictive(3, random_seed=0, **uncompiled)
+        fits = [pgp.posterior(found) for found in (point, prior, prior["prior"])]
+    for fit, scales in zip(
+        fits, [[point["ls"]], *[prior["prior"]["ls"].values[0]] * 2], strict=True
+    ):
+        truths = [ref.Reference({"f": ref.radial("Matern52", s)}, SERIES, Y, 0.3) for s in scales]
+        assert_allclose(fit.summary(X)["mean"], np.mean([t.mean(SERIES) for t in truths], axis=0))
+    with pytest.warns(pgp.ApproximationWarning, match="one point"):
+        fits[0].leave_future_out(0, 3)
+    with pytest.warns(UserWarning, match="prior draws"):
+        fits[1].leave_one_out()
+
+
+def test_a_model_in_float32_is_computed_in_float64():
+    with pytensor.config.change_flags(floatX="float32"), pm.Model():
+        kernel = kernels.Matern52(pm.HalfNormal("ls"), on="t")
+        GP("f", kernel=kernel).observe("y", SERIES, "y", 0.3)
+        GP("g", kernel=kernel).latent("G", SERIES[:3], centered=True)
+        idata = trace(ls=[1.5], **{pm.modelcontext(None).free_RVs[-1].name: [[0.5, 0.25, 1]]})
+        idata["observed_data"] = xr.Dataset({"y": ("y_dim_0", Y.astype("float32"))})
+        found = [pgp.posterior(idata, name).summary(X + 0.1)["mean"] for name in "yG"]
+    latent = ref.Reference(SERIES_TRUTH.components, SERIES[:3], [0.5, 0.25, 1], 0.0)
+    for mean, truth in zip(found, (SERIES_TRUTH, latent), strict=True):
+        assert_allclose(mean, truth.mean(SERIES.assign(t=X + 0.1)), rtol=1e-9)
+
+
+def test_a_clone_sampled_before_the_original_was_given_other_data():
+    f = GP("f", kernel=kernels.Matern52(1.5))
+    with pm.Model() as model:
+        f.observe("y", X, pm.Data("response", Y), pm.Flat("sigma"))
+        clone = model.copy()
+        pm.set_data({"response": 2 * Y})
+    idata = trace(sigma=[0.3])
+    idata["observed_data"] = xr.Dataset({"y": ("y_dim_0", Y)})
+    truth = SERIES_TRUTH.mean(SERIES)
+    assert_allclose(pgp.posterior(idata, model=model).summary(X)["mean"], truth)
+    assert_allclose(pgp.posterior({"sigma": 0.3}, model=model).summary(X)["mean"], 2 * truth)
+    with pytest.raises(pgp.InputError, match="not a copy"):
+        pgp.posterior(idata, model=clone)

@@ -12,7 +12,7 @@ import numpy as np
 from pgp.conditional.held_out import checked_factor
 from pgp.core.arrays import Array, spread
 from pgp.core.limits import chunks, require_memory
-from pgp.covariance.base import Factor
+from pgp.covariance.base import Covariance, Factor
 from pgp.covariance.low_rank.factor import LowRankFactor, stacked_triangle
 from pgp.covariance.repeats import SortedFactor
 from pgp.covariance.roots import solve_lower, triangle
@@ -129,7 +129,7 @@ def _by_batches(
     kept = np.arange(len(times))
     while future := np.count_nonzero(times[kept] >= start):
         order = np.argsort(times[kept], kind="stable")
-        size = min(future, max(_BATCH, int(factor.covariance.cost().flops ** (1 / 3))))
+        size = min(future, _batch_size(factor.covariance))
         if whole.needs_equal_noise:  # whole times come off a grid, so that it stays one
             size = np.count_nonzero(times[kept] >= times[kept[order[-size]]])
         require_memory(4 * size**2, f"Forecasting {size:,} rows at once", "Use a later start.")
@@ -159,3 +159,7 @@ def _by_batches(
             found.errors[rows] = solve_lower(lower, error)[:, 0] * lower.diagonal()
             found.variances[rows] = lower.diagonal() ** 2
     return found
+
+
+def _batch_size(covariance: Covariance) -> int:
+    return max(_BATCH, int(covariance.cost().flops ** (1 / 3)))

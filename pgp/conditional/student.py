@@ -26,12 +26,11 @@ class Scale:
     @classmethod
     def of(cls, conditional: Any) -> "Scale":
         """Given all the data of one posterior draw's conditional."""
-        nu = getattr(conditional.data, "nu", None) if isinstance(conditional, Gaussian) else None
+        nu = conditional.data.nu if isinstance(conditional, Gaussian) else None
         if nu is None:
             return cls()
         system = conditional.system
-        rank = system.size - system.factor.nullity
-        return cls(nu + system.factor.quadratic(system.residual), nu + rank)
+        return cls(nu + system.factor.quadratic(system.residual), nu + system.rank)
 
     @property
     def typical(self) -> Any:

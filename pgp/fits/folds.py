@@ -36,7 +36,9 @@ def _names_columns(by: Any, table: Table) -> bool:
 
 def _given_labels(by: Any, table: Table, kept: Array | None) -> dict[str, pd.Series]:
     if isinstance(by, list | tuple) and len(by) != len(table) and all(map(np.ndim, by)):
-        by = {getattr(own, "name", None) or f"group{k}": own for k, own in enumerate(by)}
+        names = [getattr(own, "name", None) for own in by]
+        distinct = None not in names and len(set(names)) == len(by)
+        by = {names[k] if distinct else f"x{k}": own for k, own in enumerate(by)}
     given = Table.read(by)
     indexed = not given.index.equals(pd.RangeIndex(len(given)))
     rows = np.arange(len(given))

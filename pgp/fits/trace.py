@@ -35,6 +35,7 @@ class Trace:
             raise InputError(
                 "The posterior needs chain and draw dimensions. Select with lists, as in chain=[0]."
             )
+        idata = self.idata
         self._arrays: dict[Any, Array] = dict(stored or {})
         self._data: dict[Any, Array] = {}
         for group in ("constant_data", "observed_data") if model is not None else ():
@@ -46,7 +47,8 @@ class Trace:
     @property
     def kind(self) -> str:
         """What the draws are: "posterior", "prior", or one "point"."""
-        return str(self.posterior.attrs.get(_KIND, "posterior"))
+        optimised = "optimizer_result" in self.idata.children
+        return str(self.posterior.attrs.get(_KIND, "point" if optimised else "posterior"))
 
     def knows(self, variable: Any) -> bool:
         """Whether the trace has the variable's values."""
