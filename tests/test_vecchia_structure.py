@@ -318,8 +318,13 @@ def test_prediction_uses_twice_the_neighbours_in_any_chunks(kind, monkeypatch):
     mean = factor.mean(new, ["f"], values)
     variance = factor.variance(new, ["f"])
     covariance = dense(structure) + 0.1 * np.eye(300)
+    search = structure.layout.searches[0]
+    found = search(structure.layout.points(new)[0], 16)
+    nearest = np.argsort(-dense(structure, new, structure.rows))[:, :16]
+    assert (np.sort(found) == np.sort(nearest)).all(axis=1).mean() > 0.7  # all but at the edges
     for i, cross in enumerate(dense(structure, new, structure.rows)):
-        near = np.argsort(-cross)[:16]
+        near = found[i]
+        assert len(set(near)) == 16 and set(near) >= set(nearest[i, :8])
         weights = np.linalg.solve(covariance[np.ix_(near, near)], cross[near])
         assert_allclose(mean[i], weights @ values[near])
         assert_allclose(variance[i], 1 - weights @ cross[near])

@@ -18,11 +18,11 @@ from pgp.inputs.rows import Replaced
 from pgp.plan.planner import approximation_in
 from pgp.terms import Term
 
-LIMITS = {"parameter shift / sd": 0.5, "mean shift / sd": 0.5, "sd change": 0.2}
+LIMITS = {"parameter shift / sd": 0.5, "mean shift / sd": 0.25, "sd change": 0.1}
 _PROBLEMS = {
-    "parameter shift / sd": "the hyperparameters by up to {:.2g} posterior sds",
-    "mean shift / sd": "predicted means by up to {:.2g} posterior sds",
-    "sd change": "predicted sds by up to {:.0%}",
+    "parameter shift / sd": "the hyperparameters by up to {:,.2f} posterior sds",
+    "mean shift / sd": "predicted means by about {:,.2f} posterior sds",
+    "sd change": "predicted sds by about {:.0%}",
 }
 _PROBES = 100
 _MOST_DOUBLINGS = 3
@@ -63,7 +63,8 @@ class Refinement:
     - "logp change" is the finer logp less the coarser, averaged over the draws.
     - "parameter shift / sd" is the sd of that change. To first order, no function of the
       hyperparameters has its posterior mean moved by more than so many posterior sds.
-    - "mean shift / sd" and "sd change" are the largest at the `probes`, over the mixture of draws.
+    - "mean shift / sd" and "sd change" are root mean squares over the `probes`, for the mixture of
+      the draws. A shift of a quarter of an sd adds a sixteenth to the squared error.
     """
 
     table: pd.DataFrame
@@ -146,9 +147,13 @@ def _errors(coarse: Sequence[Answer], fine: Sequence[Answer]) -> dict[str, float
     return {
         "logp change": changes.mean(),
         "parameter shift / sd": changes.std(ddof=1) if len(changes) > 1 else 0.0,
-        "mean shift / sd": (np.abs(mean - finer_mean)[seen] / finer_sd[seen]).max(initial=0),
-        "sd change": np.abs(sd[seen] / finer_sd[seen] - 1).max(initial=0),
+        "mean shift / sd": _typical((mean - finer_mean)[seen] / finer_sd[seen]),
+        "sd change": _typical(sd[seen] / finer_sd[seen] - 1),
     }
+
+
+def _typical(values: Array) -> float:
+    return float(np.sqrt(np.mean(values**2))) if len(values) else 0.0
 
 
 def _mixture(answers: Sequence[Answer]) -> tuple[Array, Array]:

@@ -1,8 +1,7 @@
 """Terms and rows → the cheapest exact `Covariance`, or the one that was asked for."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from pgp.core.arrays import Array
 from pgp.core.limits import CHUNK_ENTRIES, memory_limit, require_memory
 from pgp.covariance.base import Cost, Covariance, Structure, Wrapper
 from pgp.covariance.blocks import Blocks
+from pgp.covariance.bordered import Bordered
 from pgp.covariance.dense import Dense
 from pgp.covariance.inducing import InducingStructure
 from pgp.covariance.kronecker import Kronecker
@@ -24,8 +24,8 @@ from pgp.inputs import Rows
 from pgp.parameters.binding import Bind, unchanged
 from pgp.terms import Term
 
-STRUCTURES: tuple[type[Structure], ...] = (Dense, Blocks, StateSpace, Kronecker)
-SOLVERS = ("auto", "low_rank", *(structure.name for structure in STRUCTURES))
+STRUCTURES: tuple[type[Structure], ...] = (Dense, Blocks, StateSpace, Bordered, Kronecker)
+SOLVERS = ("auto", "low_rank", *dict.fromkeys(structure.name for structure in STRUCTURES))
 WAYS_OUT = (
     "Ways out: for scattered points, solver=pgp.Vecchia(); for a smooth function, "
     "solver=pgp.Inducing(count); approximate the kernels with f.in_weight_space(domain), or "
@@ -107,9 +107,8 @@ class Planner:
     def whole(self) -> Covariance:
         """The cheapest covariance in which one structure holds all the terms."""
         if not isinstance(self.solver, str):
-            independent = [term.independent() for term in self.terms]
             solver = self.solver.for_sampling()
-            return self._on_rows(solver.structure(independent, self.rows, self.typical))
+            return self._on_rows(solver.structure(self.terms, self.rows, self.typical))
         offers = (offer for offer in self._structures() if len(offer.terms) == len(self.terms))
         return self._chosen(self._on_rows(o) for o in offers if self.solver in ("auto", o.name))
 
@@ -190,10 +189,7 @@ class Planner:
         terms = [declared[term.token] for term in structure.terms]
         if all(a.centred == b.centred for a, b in zip(terms, structure.terms, strict=True)):
             return covariance
-        # Each term's root has scales of its own.
-        solver = "auto" if isinstance(self.solver, str) else replace(self.solver, scales=None)
-        roots = partial(root_of, solver=solver, typical=self.typical)
-        return SumToZero(covariance, terms, self.rows, roots)
+        return SumToZero(covariance, terms, self.rows, root_of)
 
     def _joined(self, inner: Covariance) -> Covariance | None:
         """`inner` with every other term in weight space."""
@@ -212,13 +208,13 @@ class Planner:
         return self._on_rows(Dense(self.terms, self.rows))
 
     def _approximate(self, solver: ApproximateSolver) -> Covariance:
-        """Terms of low rank stay exact, and the rest are approximated together."""
+        """Terms of low rank stay exact. The rest are approximated together, centred or not."""
         kernels = [term for term in self.terms if not term.kernel.finite]
         sizes = [len(term.cells(self.rows)[0]) for term in kernels] if len(kernels) > 1 else []
         small = [
             t for t, n in zip(kernels, sizes, strict=False) if n <= min(_NARROW, max(sizes) / 10)
         ]
-        terms = [term.independent() for term in kernels if term not in small]
+        terms = [term for term in kernels if term not in small]
         structure = solver.structure(terms, self.rows, self.typical) if terms else None
         covariance = self._joined(self._on_rows(structure) if structure else Zero(self.rows))
         if covariance is None or (self.noise_free and isinstance(structure, InducingStructure)):

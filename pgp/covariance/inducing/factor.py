@@ -58,7 +58,7 @@ class InducingFactor(Factor):
     ) -> None:
         self.covariance = structure
         self.noise = noise
-        self._penalty = penalty
+        self.penalty = penalty
         weights = LowRank(Zero(structure.rows), [_Projected(structure)], structure.rows)
         remainder = structure.projection[1]
         self._failed = not is_tensor(remainder) and np.isnan(remainder).any()
@@ -68,7 +68,7 @@ class InducingFactor(Factor):
     @property
     def logdet(self) -> Value:  # type: ignore[override]
         """log |S|, with the penalty."""
-        return np.array(np.nan) if self._failed else self._inner.logdet + self._penalty
+        return np.array(np.nan) if self._failed else self._inner.logdet + self.penalty
 
     def solve(self, values: Value) -> Value:
         return self._inner.solve(values)
@@ -77,7 +77,7 @@ class InducingFactor(Factor):
         return self._inner.quadratic(residual)
 
     def deviance(self, residual: Value) -> Value:
-        return self._inner.deviance(residual) + self._penalty
+        return self._inner.deviance(residual) + self.penalty
 
     def gram(self, design: Value | sparse.csr_array) -> Value:
         return self._inner.gram(design)
@@ -152,6 +152,13 @@ class InducingFactor(Factor):
         spreads, directions = np.linalg.eigh(covariances)
         root = directions * np.sqrt(spreads.clip(0))[:, None]
         return features @ weights + np.einsum("nab,bnk->ank", root, rng.standard_normal(shape))
+
+
+def penalty_in(factor: Factor) -> float:
+    """What VFE has added to a factor's log determinant, and is no part of any density."""
+    while hasattr(factor, "inner"):
+        factor = factor.inner
+    return float(factor.penalty) if isinstance(factor, InducingFactor) else 0.0
 
 
 def _remainder_root(prior: Array, features: Array) -> Array:

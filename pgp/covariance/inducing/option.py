@@ -70,7 +70,7 @@ class Inducing(ApproximateSolver):
     def size(self) -> int:
         if isinstance(self.points, int):
             return self.points
-        return len(self.points if isinstance(self.points, Table) else Table.read(self.points))
+        return len(self.points if isinstance(self.points, Rows) else Table.read(self.points))
 
     def resized(self, size: int) -> Self:
         return replace(self, points=size)
@@ -81,6 +81,8 @@ class Inducing(ApproximateSolver):
     def on(self, terms: tuple[Term, ...], layout: Layout) -> InducingStructure:
         if isinstance(self.points, int):
             return InducingStructure(terms, layout, self, None)
+        if isinstance(self.points, Rows) and not isinstance(self.points, Table):
+            return InducingStructure(terms, layout, self, self.points)
         table = _matched(self.points, layout.rows)
         try:
             distinct = table.take(cells_of(terms, table).first)

@@ -1,6 +1,7 @@
 """K as ΦΦᵀ + diag(remainder), where Φ = K_xz L⁻ᵀ and LLᵀ is K at the inducing points z."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -73,6 +74,10 @@ class InducingStructure(Structure):
         if self._given is not None:
             return self._given
         return self.rows.remember(("inducing points", self.size), choose)
+
+    def solver_for_subset(self) -> "Inducing":
+        """The same approximation for some of the rows, which keeps the points."""
+        return self.solver if self._given else replace(self.solver, points=self.points)
 
     @cached_property
     def whitener(self) -> Value:

@@ -1,14 +1,15 @@
 """K + noise under Vecchia's approximation, whose inverse has a sparse triangular root."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from pgp.core.arrays import Array, Value, is_tensor, namespace
-from pgp.covariance.base import Covariance, Factor, Names, Simulator
-from pgp.covariance.vecchia.prediction import Predictor
+from pgp.covariance.base import BackwardError, Covariance, Factor, Names, Simulator
+from pgp.covariance.vecchia.prediction import DRAW_NUGGET, Predictor
 from pgp.covariance.vecchia.triangle import Triangle
 from pgp.inputs import Rows
 
@@ -50,6 +51,12 @@ class VecchiaFactor(Factor):
 
     def whiten(self, values: Array) -> Array:
         return self._triangle.whiten(values)
+
+    def backward_error(self, residual: Array) -> BackwardError:
+        """Prediction raises the noise to ε for each neighbour, and joint results have a nugget."""
+        error = super().backward_error(residual)
+        width = self._triangle.weights.shape[1] + 1
+        return replace(error, scales=error.scales * width**0.5, nugget=DRAW_NUGGET)
 
     def inverse_diagonal(self) -> Array:
         matrix = self._triangle.whitening_matrix()

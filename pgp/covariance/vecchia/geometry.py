@@ -11,22 +11,27 @@ from pgp.core.tree import tensors_in
 from pgp.errors import InputError
 from pgp.inputs import Key, Rows
 from pgp.inputs.rows import Transformed
-from pgp.kernels import Kernel, OnSphere
+from pgp.kernels import Kernel, Matern12, OnSphere
 from pgp.kernels.base import Combination
 from pgp.kernels.nonstationary import Scaled
 from pgp.kernels.radial import RadialKernel
-from pgp.parameters.values import PerGroup
+from pgp.parameters.values import PerGroup, times
 from pgp.terms import Term
 
 _STEPS = np.pi * 2**24
 """Points are rounded to so many steps across their extent. Other units or another origin then give
 the same integers, and so break ties in the same way. No regular grid divides this number."""
+WITHIN_GROUP = 7 * _STEPS
+"""Points of different groups are farther apart than this."""
 
 
 def _radial_axes(term: Term, kernel: Kernel, rows: Rows) -> Iterator[tuple[Any, Any, Any]]:
     """The columns, their lengthscales and the keys read, for each radial kernel within `kernel`."""
     if isinstance(kernel, RadialKernel):
-        yield rows.columns(kernel.on), kernel.lengthscales(rows), rows.keys(kernel.on)
+        lengthscales = kernel.lengthscales(rows)
+        if isinstance(kernel, Matern12):  # its correlation is down to 0.9 three times as soon
+            lengthscales = [times(lengthscale, 1 / 3) for lengthscale in lengthscales]
+        yield rows.columns(kernel.on), lengthscales, rows.keys(kernel.on)
     elif isinstance(kernel, OnSphere):
         mapped = Transformed(rows, kernel.coordinates(rows))
         inner_axes = [axes[:2] for axes in _radial_axes(term, kernel.kernel, mapped)]

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from pgp.core.arrays import Array
 from pgp.core.limits import require_memory
 from pgp.covariance.cells import Cells
-from pgp.covariance.vecchia.geometry import Space, spaces_of, typical_scales
+from pgp.covariance.vecchia.geometry import WITHIN_GROUP, Space, spaces_of, typical_scales
 from pgp.covariance.vecchia.neighbours import (
+    Search,
     coarse_to_fine,
     earlier_neighbours,
     local_order,
-    search_tree,
 )
 from pgp.covariance.vecchia.regression import Regressions
 from pgp.covariance.vecchia.triangle import sweep_order
@@ -58,9 +57,9 @@ class Layout:
         return coarse_to_fine(np.hstack(self.points(self.rows)))
 
     @cached_property
-    def trees(self) -> list[KDTree]:
+    def searches(self) -> list[Search]:
         """The rows in each space, ready to be searched."""
-        return [search_tree(points) for points in self.points(self.rows)]
+        return [Search(points, self.order, WITHIN_GROUP) for points in self.points(self.rows)]
 
     def regressions(self, count: int) -> Regressions:
         """Each row with its `count` nearest earlier rows. They are searched for only once."""

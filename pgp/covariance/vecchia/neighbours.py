@@ -4,6 +4,8 @@ Terms that measure distance differently each have a space, and take turns to nam
 """
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -13,6 +15,8 @@ from pgp.core.limits import chunks
 from pgp.core.progress import tracked
 
 _GROWTH = 1.5
+_LEVELS = 4
+_THINNING = 5
 
 
 def search_tree(points: Array) -> KDTree:
@@ -69,12 +73,48 @@ def earlier_neighbours(spaces: Sequence[Array], order: Array, count: int) -> Arr
     return _take_turns(found, np.arange(len(order)))
 
 
-def nearest_neighbours(trees: Sequence[KDTree], spaces: Sequence[Array], count: int) -> Array:
-    """The nearest of the trees' points to each new point. They must hold `count` at least."""
-    found = np.empty((len(spaces[0]), count), dtype=np.intp)
-    for part in chunks(len(found), count):
-        pairs = zip(trees, spaces, strict=True)
-        lists = [tree.query(points[part], count)[1].reshape(-1, count) for tree, points in pairs]
+class Search:
+    """Finds the points from which to predict new ones, in one space.
+
+    In a gap or beyond an edge, the nearest all lie on one side and say much the same. There, half
+    are the nearest among ever shorter beginnings of the `order`, which reach round the gap.
+    """
+
+    def __init__(self, points: Array, order: Array, reach: float) -> None:
+        self._points = points
+        self._order = order
+        self._reach = reach  # farther points are in other groups
+        self._tree = search_tree(points)
+
+    @cached_property
+    def _coarser(self) -> list[KDTree]:
+        lengths = (len(self._points) // _THINNING**level for level in range(1, _LEVELS + 1))
+        return [search_tree(self._points[self._order[:length]]) for length in lengths if length]
+
+    def __call__(self, new: Array, count: int) -> Array:
+        """`count` points for each new one, the most useful first. There must be so many."""
+        distances, found = (a.reshape(-1, count) for a in self._tree.query(new, count))
+        if not 2 * _LEVELS <= count < len(self._points):
+            return found
+        centres = np.column_stack([column[found].mean(axis=1) for column in self._points.T])
+        one_sided = np.linalg.norm(centres - new, axis=1) > 0.5 * distances.mean(axis=1)
+        rows = np.flatnonzero(one_sided & (distances[:, -1] < self._reach))
+        lists = [found[rows]]
+        turns = [np.arange(count) / _LEVELS]
+        for tree in self._coarser:
+            near = tree.query(new[rows], count // 4, distance_upper_bound=self._reach)[1]
+            lists.append(np.where(near < tree.n, self._order[near], -1))
+            turns.append(np.arange(count // 4))
+        candidates = np.hstack(lists)[:, np.argsort(np.concatenate(turns), kind="stable")]
+        found[rows] = _first_distinct(candidates, np.full(len(rows), -1), count)
+        return found
+
+
+def predictors(searches: Sequence[Search], spaces: Sequence[Array], count: int) -> Array:
+    """The `count` points from which to predict each new one."""
+    found = np.empty((len(spaces[0]), count), dtype=np.int32)
+    for part in tracked(list(chunks(len(found), 8 * count)), "Finding neighbours"):
+        lists = [search(new[part], count) for search, new in zip(searches, spaces, strict=True)]
         found[part] = _take_turns(lists, np.full(len(lists[0]), -1))
     return found
 
@@ -82,9 +122,11 @@ def nearest_neighbours(trees: Sequence[KDTree], spaces: Sequence[Array], count: 
 def _earlier_in(points: Array, rank: Array, count: int) -> Array:
     """Searches trees of ever longer beginnings of the order, most of whose points are earlier."""
     found = np.repeat(np.arange(len(points))[:, None], count, axis=1)
-    start = 0
-    while count and start < len(points):
-        stop = min(len(points), max(2 * count, int(_GROWTH * start)))
+    ends = [0]
+    while count and ends[-1] < len(points):
+        ends.append(min(len(points), max(2 * count, int(_GROWTH * ends[-1]))))
+    # The longest go first, so that a progress bar appears in time.
+    for start, stop in tracked(list(pairwise(ends))[::-1], "Finding neighbours"):
         members = np.flatnonzero(rank < stop)
         tree = search_tree(points[members])
         waiting = members[rank[members] >= start]
@@ -100,7 +142,6 @@ def _earlier_in(points: Array, rank: Array, count: int) -> Array:
                 unfinished.append(rows[earlier.sum(axis=1) < np.minimum(count, rank[rows])])
             waiting = np.concatenate(unfinished)
             asked *= 2
-        start = stop
     return found
 
 
@@ -119,10 +160,14 @@ def _take_turns(lists: Sequence[Array], padding: Array) -> Array:
     for part in chunks(len(merged), 8 * count * len(lists)):
         candidates = np.stack([found[part] for found in lists], axis=2)
         candidates = candidates.reshape(len(candidates), -1)
-        by_value = np.argsort(candidates, axis=1, kind="stable")
-        is_first = np.diff(np.take_along_axis(candidates, by_value, axis=1), prepend=-1) != 0
-        usable = np.empty_like(is_first)
-        np.put_along_axis(usable, by_value, is_first, axis=1)
-        usable &= candidates != padding[part, None]
-        merged[part] = _first(candidates, usable, padding[part], count)
+        merged[part] = _first_distinct(candidates, padding[part], count)
     return merged
+
+
+def _first_distinct(candidates: Array, padding: Array, count: int) -> Array:
+    """The first `count` distinct candidates of each row, other than its padding."""
+    by_value = np.argsort(candidates, axis=1, kind="stable")
+    is_first = np.diff(np.take_along_axis(candidates, by_value, axis=1), prepend=-1) != 0
+    usable = np.empty_like(is_first)
+    np.put_along_axis(usable, by_value, is_first, axis=1)
+    return _first(candidates, usable & (candidates != padding[:, None]), padding, count)

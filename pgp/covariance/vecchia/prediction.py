@@ -4,21 +4,23 @@ A mean or a variance at a new point does not depend on the other new points. Eve
 the same neighbours, so their means add up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from pgp.core.arrays import EPSILON, Array, Value
-from pgp.core.limits import require_memory
+from pgp.core.arrays import EPSILON, Array, Value, join
+from pgp.core.limits import chunks, require_memory
+from pgp.core.progress import tracked
 from pgp.covariance.base import Names
 from pgp.covariance.vecchia.layout import Layout
 from pgp.covariance.vecchia.neighbours import (
     coarse_to_fine,
     earlier_neighbours,
     local_order,
-    nearest_neighbours,
+    predictors,
     ranks,
 )
 from pgp.covariance.vecchia.regression import Regressions
@@ -27,39 +29,72 @@ from pgp.errors import NotMercerError
 from pgp.inputs import Pairs, Rows
 from pgp.terms import Term, total_covariance
 
-_DRAW_NUGGET = 1e-12
+DRAW_NUGGET = 1e-12
 """The share of its variance added to a drawn value, without which close points are singular."""
+_MOST_KEPT = 8_000_000  # weights, for the next question about the same points
+
+
+@dataclass(frozen=True)
+class _Kriged:
+    """Results at some new rows in their stored order, and the weights in chunks if they are few."""
+
+    new: Rows
+    names: frozenset[str]
+    weights: list[sparse.csr_array]
+    mean: Array
+    variance: Array
 
 
 class _Targets:
-    """New rows, stored with nearby ones together, and the sets in which each is regressed."""
+    """New rows, stored with nearby ones together, and the sets in which each is regressed.
+
+    The sets are handed out in chunks, so only the neighbours themselves are kept for every row.
+    """
 
     def __init__(self, layout: Layout, new: Rows, neighbours: int) -> None:
         self._layout = layout
         self._neighbours = neighbours
-        self._joint: dict[int, tuple[Regressions, Array, Array]] = {}
         self.count = min(2 * neighbours, len(layout.rows))
-        self._require_memory(len(new) * self.count, len(new))
+        _require_memory(len(new) * (self.count / 2 + 16), len(new))
         points = np.hstack(layout.points(new))
         stored = np.lexsort(points.T)  # so that ties do not depend on the order of the rows
         stored = stored[local_order(points[stored])]
         self.rows = new.take(stored)
         self.position = ranks(stored)
         self._spaces = [points[stored] for points in layout.points(new)]
-        nearest = nearest_neighbours(layout.trees, self._spaces, self.count)
-        sets = np.column_stack([nearest, len(layout.rows) + np.arange(len(new))])
-        self.marginal = Regressions(sets, layout.rows, self.rows, 1)
+        self._data = predictors(layout.searches, self._spaces, self.count)
 
-    def joint(self, copies: int) -> tuple[Regressions, Array, Array]:
-        """The regressions of several sums of components; and their sets and order without data."""
-        if copies not in self._joint:
-            self._joint[copies] = self._lay_out(copies)
-        return self._joint[copies]
+    def marginal(self) -> Iterator[Regressions]:
+        """The regressions of a sum of components on the data alone."""
+        return self._regressions("marginal", np.arange(len(self.rows))[:, None])
 
-    def _lay_out(self, copies: int) -> tuple[Regressions, Array, Array]:
+    def joint(self, copies: int) -> Iterator[Regressions]:
+        """The regressions of several sums, one after another, on the data and on earlier ones."""
+        return self._regressions("joint", self.among_new(copies)[0])
+
+    def among_new(self, copies: int) -> tuple[Array, Array]:
+        """The sets of `joint` without the data, and an order in which to sweep them."""
+        return self.rows.remember(("among new", copies), lambda: self._lay_out(copies))
+
+    def _regressions(self, kind: str, among_new: Array) -> Iterator[Regressions]:
+        data = self._layout.rows
+        copies = len(among_new) // len(self.rows)
+
+        def on(part: slice) -> Regressions:
+            own = np.arange(part.start, part.stop) % len(self.rows)
+            sets = np.hstack([self._data[own], among_new[part] + len(data)])
+            return Regressions(sets, data, self.rows, copies)
+
+        parts = list(chunks(len(among_new), self.count + among_new.shape[1]))
+        if len(parts) == 1:
+            yield self.rows.remember((kind, copies), lambda: on(parts[0]))
+        else:
+            yield from map(on, tracked(parts, "Predicting"))
+
+    def _lay_out(self, copies: int) -> tuple[Array, Array]:
         length = len(self.rows)
         count = min(self._neighbours, length - 1)
-        self._require_memory(copies * length * (self.count + 2 * copies * (count + 1)), length)
+        _require_memory(4 * length * copies**2 * (count + 1), length)
         order = coarse_to_fine(np.hstack(self._spaces))
         own = np.arange(length)[:, None]
         points = np.hstack([earlier_neighbours(self._spaces, order, count), own])
@@ -72,15 +107,14 @@ class _Targets:
             usable = is_earlier.copy()
             usable[:, count * copies : count * copies + copy] = True
             blocks.append(np.where(usable, candidates, own + offset))
-        among_new = np.vstack(blocks)
-        data = self._layout.rows
-        sets = np.hstack([np.tile(self.marginal.sets[:, :-1], (copies, 1)), among_new + len(data)])
-        regressions = Regressions(sets, data, self.rows, copies)
-        return regressions, among_new, sweep_order(among_new)
+        sets = join(blocks)
+        return sets, sweep_order(sets)
 
-    def _require_memory(self, weights: int, length: int) -> None:
-        what = f"Prediction at {length:,} points from {self.count} neighbours"
-        require_memory(3 * weights, what, "Predict at fewer points at a time.")
+
+def _require_memory(entries: float, length: int) -> None:
+    require_memory(
+        entries, f"Prediction at {length:,} points", "Predict at fewer points at a time."
+    )
 
 
 class Predictor:
@@ -93,7 +127,7 @@ class Predictor:
         self._layout = layout
         self._neighbours = neighbours
         self._noise = noise
-        self._last: tuple[Rows, frozenset[str], sparse.csr_array, Array] | None = None
+        self._last: _Kriged | None = None
 
     @cached_property
     def variances(self) -> Array:
@@ -104,13 +138,13 @@ class Predictor:
         """The posterior mean, with each column of `values` as the data."""
         if not len(new) or not self._present(names):
             return np.zeros((len(new), values.shape[1]))
-        return (self._krige(new, names)[0] @ values)[self._targets(new).position]
+        return self._krige(new, names, values).mean[self._targets(new).position]
 
     def variance(self, new: Rows, names: Names) -> Array:
         """The posterior variance."""
         if not len(new) or not self._present(names):
             return np.zeros(len(new))
-        return self._krige(new, names)[1][self._targets(new).position]
+        return self._krige(new, names, None).variance[self._targets(new).position]
 
     def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
         """The covariance of joint draws, scaled to agree with `variance` where it applies."""
@@ -159,40 +193,60 @@ class Predictor:
         return new.remember(key, lambda: _Targets(self._layout, new, self._neighbours))
 
     def _regress(
-        self, regressions: Regressions, selections: Sequence[Names], nuggets: Array
-    ) -> tuple[Array, Array]:
+        self, chunked: Iterable[Regressions], selections: Sequence[Names], nuggets: Array
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        """Each chunk's sets, weights and variances."""
         # These sets are larger than those that the fit factorised, so noise-free data get as much
         # noise as rounding would add anyway.
-        rounding = 2 * regressions.sets.shape[1] * EPSILON * self.variances
+        width = min(2 * self._neighbours, len(self.variances)) + 1
+        width += len(selections) * min(self._neighbours, len(nuggets)) if nuggets.any() else 0
+        rounding = 2 * width * EPSILON * self.variances
         noise = np.concatenate([np.maximum(self._noise, rounding), nuggets])
-        weights, variances = regressions(self._terms, noise, selections)
-        if np.isnan(variances).any():
-            raise NotMercerError(
-                "The covariance of a new point's neighbours is not positive definite. If the "
-                "kernel is your own, check that it is valid; otherwise give the data some noise."
-            )
-        return weights, variances
+        for regressions in chunked:
+            weights, variances = regressions(self._terms, noise, selections)
+            if np.isnan(variances).any():
+                raise NotMercerError(
+                    "The covariance of a new point's neighbours is not positive definite. If the "
+                    "kernel is your own, check that it is valid; otherwise give the data noise."
+                )
+            yield regressions.sets, weights, variances
 
-    def _krige(self, new: Rows, names: Names) -> tuple[sparse.csr_array, Array]:
-        """The weights on the data and the variances, kept since the two are asked for in turn."""
+    def _krige(self, new: Rows, names: Names, values: Array | None) -> _Kriged:
+        """Means of any `values`, and variances. The last call's work is used again if it can be."""
         names = self._present(names)
-        if self._last is None or self._last[0] is not new or self._last[1] != names:
-            self._last = None  # frees the last weights first
-            regressions = self._targets(new).marginal
-            weights, variances = self._regress(regressions, [names], np.zeros(len(new)))
-            matrix = sparse_rows(weights, regressions.sets[:, :-1], len(self._layout.rows))
-            self._last = (new, names, matrix, variances)
-        return self._last[2:]
+        last = self._last
+        if last and last.new is new and last.names == names:
+            if values is None:
+                return last
+            if last.weights:
+                return replace(last, mean=np.vstack([chunk @ values for chunk in last.weights]))
+        self._last = last = None  # frees the last weights first
+        targets = self._targets(new)
+        keep = len(new) * targets.count <= _MOST_KEPT
+        kept = []
+        means = []
+        variances = []
+        for sets, weights, left in self._regress(targets.marginal(), [names], np.zeros(len(new))):
+            matrix = sparse_rows(weights, sets[:, :-1], len(self._layout.rows))
+            kept += [matrix] if keep else []
+            means.append(np.zeros((0, 0)) if values is None else matrix @ values)
+            variances.append(left)
+        self._last = _Kriged(new, names, kept, join(means), join(variances))
+        return self._last
 
     def _errors(self, new: Rows, selections: Sequence[Names]) -> Triangle:
         """The joint distribution of the selections about their means, one after another."""
         targets = self._targets(new)
-        regressions, sets, order = targets.joint(len(selections))
+        sets, order = targets.among_new(len(selections))
         diagonal = Pairs.diagonal(targets.rows)
         priors = [
             total_covariance([term for term in self._terms if term.name in names], diagonal)
             for names in selections
         ]
-        nuggets = _DRAW_NUGGET * np.concatenate(priors)
-        weights, variances = self._regress(regressions, selections, nuggets)
-        return Triangle(weights[:, targets.count :], np.maximum(variances, 0), sets, order)
+        nuggets = DRAW_NUGGET * np.concatenate(priors)
+        weights = []
+        variances = []
+        for _, own, left in self._regress(targets.joint(len(selections)), selections, nuggets):
+            weights.append(own[:, targets.count :].copy())
+            variances.append(np.maximum(left, 0))
+        return Triangle(join(weights), join(variances), sets, order)

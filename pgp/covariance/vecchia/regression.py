@@ -61,7 +61,6 @@ class Regressions:
         self.rows = rows
         self.new = rows if new is None else new
         self.variables = len(rows) + copies * len(self.new)
-        self._points: Array | None = None
 
     def __call__(
         self, terms: Sequence[Term], noise: Value, selections: Sequence[Names] = ()
@@ -85,10 +84,12 @@ class Regressions:
         noise: Value,
         selections: Sequence[Names],
     ) -> tuple[Value, Value]:
-        if self._points is None:
+        def points() -> Array:
             sides = [forms] + [radial_forms(terms, self.new) or [] for _ in selections]
             columns = [[column for form in side for column in form.columns] for side in sides]
-            self._points = np.vstack([np.column_stack(side) for side in columns])
+            return np.vstack([np.column_stack(side) for side in columns])
+
+        key = ("radial points", self.rows, len(selections), *(term.token for term in terms))
         present = [[True] * len(terms)]
         present += [[term.name in names for term in terms] for names in selections]
         lengths = [len(self.rows)] + [len(self.new)] * len(selections)
@@ -96,7 +97,7 @@ class Regressions:
             1 / stack([ls for form in forms for ls in form.lengthscales]),
             stack([form.sd for form in forms]) ** 2,
             noise,
-            self._points,
+            self.new.remember(key, points),
             np.repeat(np.array(present, dtype=float), lengths, axis=0),
             np.array([form.order for form in forms]),
             np.cumsum([0] + [len(form.columns) for form in forms]),

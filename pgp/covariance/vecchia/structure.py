@@ -50,11 +50,16 @@ class VecchiaStructure(Structure):
         """Whether every input is conditioned on all the earlier ones."""
         return self.neighbours == len(self.rows) - 1
 
+    def solver_for_subset(self) -> "Vecchia":
+        """The same approximation for some of the rows."""
+        return self.solver
+
     def cost(self, columns: int = 1) -> Cost:
         width = self.neighbours + 1
-        flops = width**3 + 40 * len(self.terms) * width**2 + 8 * width * columns
-        entries = 4 * (width + columns)
+        flops = width**3 + 50 * len(self.terms) * width**2 + 100 * width * columns
+        entries = 5 * (width + columns)
         if radial_forms(self.terms, self.rows) is None:
+            flops += 250 * width**2
             entries += width**2 // 2 + 24 * width * len(self.terms)
         return Cost(len(self.rows) * flops, len(self.rows) * entries)
 
