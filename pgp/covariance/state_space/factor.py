@@ -6,19 +6,23 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from pgp.core.arrays import Array, Value, join, namespace
+from pgp.core.arrays import EPSILON, Array, Value, join, namespace
 from pgp.core.limits import CHUNK_ENTRIES
-from pgp.covariance.base import Factor, Names
+from pgp.covariance.base import BackwardError, Factor, Names
 from pgp.covariance.state_space.chains import Chains, Filtered, filter_for, readings_of
 from pgp.covariance.state_space.dynamics import OMITTED, SLOPE
 from pgp.covariance.state_space.joint import JOINT_BLOCKS
 from pgp.covariance.state_space.recursions import DEVIANCE, SOLVE, WHITEN
-from pgp.inputs import Rows, Stacked
+from pgp.inputs import Pairs, Rows, Stacked
+from pgp.terms import total_covariance
 
 if TYPE_CHECKING:
     from pgp.covariance.state_space.structure import StateSpace
+
+_PRECISE = 1e-5  # the least pivot below which the smoother's variances are checked
 
 
 class Merged:
@@ -87,6 +91,16 @@ class KalmanFactor(Factor):
         filtered = self._filter(values, WHITEN, variances=True)
         return filtered.values, filtered.variances
 
+    def backward_error(self, residual: Array) -> BackwardError:
+        """One term's filter rounds only what is left of the variance. A sum's rounds all of it."""
+        structure = self.covariance
+        if len(structure.terms) > 1 or not structure.rows.pointwise:
+            return super().backward_error(residual)
+        sd = np.sqrt(self.innovations(self._no_values())[1])
+        pull = np.linalg.norm(sd * self.solve(residual[:, None])[:, 0])
+        sd = np.minimum(sd, np.append(sd[1:], np.inf))  # going forward, an observed state is exact
+        return BackwardError(sparse.diags_array(sd, format="csr"), structure.terms, pull=pull)
+
     def inverse_diagonal(self) -> Array:
         return self._filter(self._no_values(), SOLVE, variances=True).variances
 
@@ -107,15 +121,47 @@ class KalmanFactor(Factor):
         if new.widths:
             return super().variance(new, names)
         smoothed, at = self._smooth(new, [names], None)
-        return smoothed.variances[at]
+        variance = smoothed.variances[at]
+        if len(cancelled := self._cancelled(new, names, smoothed)):
+            variance[cancelled] = super().variance(new.take(cancelled), names)
+        return variance
 
     def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
-        if new.widths:
-            return super().cross_covariance(new, names, others)
         sums = [names] if set(names) == set(others) else [names, others]
+        if new.widths or any(len(self._cancelled(new, chosen)) for chosen in sums):
+            return super().cross_covariance(new, names, others)
         smoothed, at = self._smooth(new, sums, None)
         (joint,) = self._joint(smoothed, [at])
         return np.ascontiguousarray(joint[: len(new), len(at) - len(new) :])
+
+    def _cancelled(self, new: Rows, names: Names, smoothed: Filtered | None = None) -> Array:
+        """The new rows whose variances the smoother spoils, and which need a pass of their own.
+
+        That is where a wide forecast comes before very precise cells: at a chain's start, or a gap.
+        """
+        if self.least_pivot > _PRECISE:
+            return np.zeros(0, dtype=int)
+        smoothed = smoothed or self._smooth(new, [names], None)[0]
+        merged = self._merged(new, 1)
+        terms = self.covariance.terms
+        prior = total_covariance(self.terms_of(names), Pairs.diagonal(new))
+        left = self.innovations(self._no_values())[1]
+        following = np.searchsorted(merged.cells, merged.new).clip(max=len(left) - 1)
+        forecast = np.minimum(left[following], prior) if new.pointwise else prior
+        if len(self.terms_of(names)) < len(terms):  # the data settle only the sum
+            left = total_covariance(terms, Pairs.diagonal(self.covariance.rows))
+            forecast = prior
+        growth = np.zeros(len(merged.kinds))
+        growth[merged.cells] = left * smoothed.variances[merged.cells]
+        chain = np.repeat(np.arange(len(merged.chains)), np.diff(merged.chains.starts))
+        later = pd.Series(growth[::-1]).groupby(chain[::-1]).cummax().to_numpy()[::-1]
+        error = EPSILON * forecast * later[merged.new]
+        return np.flatnonzero(error > 1e-3 * smoothed.variances[merged.new] + 4 * EPSILON * prior)
+
+    def _merged(self, new: Rows, copies: int) -> Merged:
+        structure = self.covariance
+        key = ("merged", structure.chains, copies)
+        return new.remember(key, lambda: Merged(structure, new, copies))
 
     def _no_values(self) -> Array:
         return np.zeros((len(self.covariance.rows), 0))
@@ -139,9 +185,7 @@ class KalmanFactor(Factor):
     ) -> tuple[Filtered, Array]:
         """Means given `values`, or else variances, and the places of each sum at `new` in them."""
         structure = self.covariance
-        merged = new.remember(
-            ("merged", structure.chains, len(sums)), lambda: Merged(structure, new, len(sums))
-        )
+        merged = self._merged(new, len(sums))
         reads = [structure.reads]
         for names in sums:
             chosen = [term.name in names for term in structure.terms]
