@@ -15,6 +15,9 @@ from numpy.testing import assert_allclose
 
 import pgp
 from pgp import GP, bases, kernels
+from pgp.conditional.gaussian import doubt_about_sampling
+from pgp.model.declaration import at_start
+from pgp.plan.sites import registry_of
 
 # The last row alone settles its item's effect.
 TABLE = pd.DataFrame(
@@ -24,7 +27,8 @@ TABLE = pd.DataFrame(
         "item": [0] * 6 + [1] * 5 + [2],
     }
 )
-NOISE, SIGMA = np.random.default_rng(0).normal(size=12), 0.1
+NOISE = np.random.default_rng(0).normal(size=12)
+SIGMA = 0.1
 KINDS = ["independent", "shared curve", "sum to zero"]
 
 
@@ -99,13 +103,57 @@ def test_the_evidence_in_jax(kind):
 @every_kind
 @every_solver
 def test_the_gradient(kind, solver):
-    sd, h = 2.0**14, 2.0**-20
+    sd = 2.0**20
+    h = 2.0**-20
     expected = [
         (evidence(kind, 1 + h, sd, sd) - evidence(kind, 1 - h, sd, sd)) / (2 * h),
         (evidence(kind, 1.0, sd + h, sd) - evidence(kind, 1.0, sd - h, sd)) / (2 * h),
     ]
     gradient = logp_and_gradient(model_of(kind, solver, sd))([1.0, sd])[1]
-    assert_allclose(gradient, np.array(expected, dtype=float), rtol=1e-5)
+    assert_allclose(gradient, np.array(expected, dtype=float), rtol=2e-5)
+
+
+def with_a_moving_wave(sd, repeats_the_level):
+    """The sampler's errors in logp and in its gradient, and the doubt that `check` reports."""
+    t = TABLE["t"].to_numpy()
+    item = TABLE["item"].to_numpy()
+
+    @mpmath.workdps(60)
+    def truth(rate):
+        wave = [[mpmath.sin(rate * at), sd * repeats_the_level * rate] for at in t]
+        effects = np.column_stack([np.eye(3)[item], np.ones(12)]) * sd
+        features = mpmath.matrix(np.hstack([effects, np.array(wave)]).tolist())
+        matrix = features * features.T + mpmath.eye(12) * SIGMA**2
+        y = mpmath.matrix(response(sd))
+        quadratic = (y.T * mpmath.lu_solve(matrix, y))[0]
+        return -(mpmath.log(mpmath.det(2 * mpmath.pi * matrix)) + quadratic) / 2
+
+    with pm.Model() as model:
+        rate = pm.Flat("rate", initval=1.5)
+        functions = [lambda t: pm.math.sin(rate * t), lambda t: sd * rate + 0 * t]
+        f = GP("item", basis=bases.Indicator(on="item", sd=sd))
+        f += GP("wave", basis=bases.Functions(functions[: 1 + repeats_the_level], on="t"))
+        f += GP("level", kernel=kernels.Constant(sd))
+        f.observe("y", TABLE, response(sd), SIGMA, solver="low_rank")
+    logp, gradient = logp_and_gradient(model)(1.5)
+    h = mpmath.mpf(2) ** -30
+    slope = float((truth(1.5 + h) - truth(1.5 - h)) / (2 * h))
+    doubt = doubt_about_sampling(registry_of(model).sites["y"].regression, at_start(model))
+    return abs(logp - float(truth(mpmath.mpf(1.5)))), abs(gradient - slope), doubt
+
+
+@pytest.mark.parametrize("sd", [1.0, 1e6, 1e8])
+def test_collinear_effects_beside_a_design_that_moves(sd):
+    logp, gradient, doubt = with_a_moving_wave(sd, repeats_the_level=False)
+    assert logp < 1e-5 and gradient < 1e-4 and doubt is None
+
+
+@pytest.mark.filterwarnings("ignore:At the starting values")
+@pytest.mark.parametrize("sd", [1.0, 1e3, 1e5, 1e6, 1e7, 1e8])
+def test_a_design_that_moves_and_is_itself_collinear(sd):
+    logp, gradient, doubt = with_a_moving_wave(sd, repeats_the_level=True)
+    assert (logp < 0.01 and gradient < 0.1) or "nearly collinear" in doubt
+    assert sd > 1e3 or (gradient < 1e-4 and doubt is None)
 
 
 @every_kind
@@ -136,7 +184,8 @@ def test_a_sum_to_zero_that_only_tiny_noise_can_miss():
     f = GP("f", kernel=kernels.Matern32(1.0, on="t"), by="id", sum_to_zero=True)
     y = (NOISE.reshape(3, 4) - NOISE.reshape(3, 4).mean(axis=0)).ravel()
     post = f.condition(TABLE, y, 1e-8, solver="blocks")
-    assert_allclose(post.mean(TABLE), y, atol=1e-7)
+    with pytest.warns(UserWarning, match="on the scale of their sds the means"):
+        assert_allclose(post.mean(TABLE), y, atol=1e-7)
     with pytest.warns(UserWarning, match="few or no correct digits"):
         assert np.isfinite(post.logp)
     with pytest.raises(pgp.InputError, match="larger sigma"):

@@ -152,7 +152,7 @@ def doubt_about_sampling(regression: Regression, bind: Bind) -> str | None:
                 return None
             return Gaussian(regression, bind).doubts.about_sampling()
     except (InconsistentDataError, NotMercerError) as error:
-        return str(error)
+        return f"The sampler's logp and its gradient cannot be trusted. {error}"
 
 
 def _sound(factor: Factor) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from pgp.core.arrays import EPSILON, Array
 from pgp.covariance.base import BackwardError, Names
+from pgp.covariance.low_rank.woodbury import Woodbury
 from pgp.errors import warn
 from pgp.inputs import Pairs, Rows
 from pgp.plan.regression import System
@@ -29,7 +30,7 @@ RESOLUTION = 1e-6
 """Without noise a posterior sd may be 0, so errors below this share of the scale are tolerated."""
 
 _UNIT = 4 * EPSILON  # an entry is rounded as it is evaluated, added up and factorised
-_HARMLESS = 1e-4
+_HARMLESS = 1e-3
 _SAMPLED_ROWS = 128
 _PROBES = 8
 _MARGIN = 10  # for an error that is measured once, and may be small by chance
@@ -141,19 +142,22 @@ class Doubts:
     def about_sampling(self) -> str | None:
         """Why the logp and gradient that a sampler sees are in doubt, if they are."""
         system = self.system
-        by_graphs = system.covariance.graph_factor(system.noise).deviance(system.residual)
-        apart = np.nan_to_num(abs(by_graphs - self.factor.deviance(system.residual)), nan=np.inf)
-        error = self._logp_error + _MARGIN * apart
+        graphs = system.covariance.graph_factor(system.noise)
+        apart = abs(graphs.deviance(system.residual) - self.factor.deviance(system.residual))
+        own = _MARGIN * np.nan_to_num(apart, nan=np.inf)
+        if isinstance(graphs, Woodbury):
+            own += graphs.gradient_rounding()
+        error = self._logp_error + own
         if not _too_large(error, float(system.log_density())):
             return None
         remedy = self._remedy
-        if remedy is _REMEDY and _MARGIN * apart > 100 * self._logp_error:
+        if remedy is _REMEDY and own > 100 * self._logp_error:
             remedy = (
                 "Some features with wide priors are nearly collinear. Narrow those priors, drop "
                 "the features that repeat others, or use a larger sigma."
             )
         subject = "the sampler's logp and its gradient have"
-        return _message(subject, f"logp by {_amount(error)}", remedy)
+        return _message(subject, f"them by {_amount(error)}", remedy)
 
     def _settled(self, kind: str) -> bool:
         return (self.said is not None and kind in self.said) or not self._may_matter

@@ -4,13 +4,14 @@ DᵀS⁻¹D squares the condition number of D. A fixed design's collinearity is 
 into the small matrix E, which leaves BᵀS⁻¹B as well conditioned as S itself.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import linalg, sparse
 
-from pgp.core.arrays import Array, Value, add_at, is_tensor, namespace
+from pgp.core.arrays import Array, Value, add_at, is_tensor, join, namespace
 
 _DISTINCT = 1e-4  # the share of its squared length that a column keeps given others, to stay in B
 _DEPENDENT = 1e-14  # the share of its length below which what is left of a column is rounding
@@ -51,6 +52,13 @@ class Columns:
         expansion[rank:, others] = values[real, None] * mixes[real] * norms[others]
         blocks = [sparse.csr_array(base), sparse.csr_array(vectors[:, real])]
         return cls(_compact(sparse.hstack(blocks, format="csr")), expansion)
+
+    def beside(self, others: Sequence[Value], own: Array) -> "Columns":
+        """These columns where `own` is true, and the others, as they are, in the places left."""
+        expansion = linalg.block_diag(self.expansion, np.eye(np.count_nonzero(~own)))
+        places = np.argsort(np.argsort(~own, kind="stable"))
+        matrix = join([_dense(self.matrix), *others], axis=1)
+        return Columns(matrix, np.ascontiguousarray(expansion[:, places]))
 
     @cached_property
     def _entries(self) -> sparse.coo_array:

@@ -38,7 +38,7 @@ def integrate(
     dual = (white @ projection) @ rows
     gain = rows @ held_prior @ expansion.T
     covariance = jnp.where(
-        (scaled**2).sum() > WIDE,
+        (scaled**2).sum() > jnp.maximum(WIDE, (inverse**2 * jnp.diagonal(held_gram)).sum()),
         inverse.T @ inverse - white.T @ white,
         expansion @ held_prior @ expansion.T - gain.T @ gain,
     )

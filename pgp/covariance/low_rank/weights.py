@@ -204,6 +204,12 @@ def _through_rows(
     for i in range(r):
         for j in range(k):
             variance += rows[i * k + j] ** 2 * abs(prior[j * k + j])
+    inflation = 0.0
+    for i in range(r):
+        for j in range(i + 1):
+            inflation += inverse[i * r + j] ** 2 * gram[j * r + j]
+    # The covariance is what is left of G⁻¹, or of the prior. The smaller cancels less.
+    from_gram = variance > max(WIDE, inflation)
     if variance > WIDE:
         _rotate(rows, inverse, prior, r, k, left)
         _square(inverse, covariance, r, r)
@@ -223,7 +229,7 @@ def _through_rows(
     _apply_transposed(at(rows, 0), at(left, 0), dual, r, k)
     _apply_transposed(at(prior, 0), at(dual, 0), mean, k, k)
     _square(rows, gram, r, k)
-    if wants_covariance and variance > WIDE:  # G⁻¹ less a sum of squares
+    if wants_covariance and from_gram:  # G⁻¹ less a sum of squares
         small.solve_triangle(system, inverse, r, r, 0)
     elif wants_covariance:  # ECEᵀ less a sum of squares
         small.copy(at(prior, 0), covariance, k * k)

@@ -7,11 +7,12 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pgp.backend.ops import hold
-from pgp.core.arrays import Value, is_tensor, namespace, ndim, shape_of, slices
+from pgp.core.arrays import EPSILON, Value, is_tensor, namespace, ndim, shape_of, slices
 from pgp.covariance import noise_free
 from pgp.covariance.base import Covariance, Factor
 from pgp.covariance.low_rank.columns import Columns
 from pgp.covariance.low_rank.weights import WeightPosterior, integrate_weights
+from pgp.covariance.roots import FLOOR
 from pgp.covariance.zero import Diagonal
 
 
@@ -94,6 +95,18 @@ class Woodbury(Factor):
         outside = self.inner.outside_range(values)
         xp = namespace(outside)
         return outside - xp.dot(self._span, xp.dot(self._span.T, outside))
+
+    def gradient_rounding(self) -> float:
+        """On numbers: the error of the gradient by the Gram matrix, from the weights' covariance."""
+        gram = self.gram_matrix
+        norms = np.sqrt(gram.diagonal()).clip(FLOOR)
+        if not np.isfinite(gram).all():
+            return np.inf
+        least = np.linalg.eigvalsh(gram / norms / norms[:, None]).min(initial=1.0)
+        expansion = self.columns.expand(np.eye(len(self.prior)))
+        spreads = self.prior**2 if self.prior.ndim == 1 else np.abs(self.prior.diagonal())
+        variance = (expansion * (gram @ expansion)).sum(axis=0) @ spreads
+        return float(EPSILON * min(variance, 1 / max(least, EPSILON)))
 
     def _fitted(self, weights: Value) -> Value:
         return self.columns.times(self.columns.expand(weights))

@@ -86,14 +86,22 @@ class LowRank(Wrapper):
 
     def columns(self) -> Columns:
         """D, in the form that graphs use."""
-        if not self.fixed:
-            require_memory(5 * len(self.rows) * self.rank, "The feature matrix", "Use fewer rows.")
+        if self.fixed:
+            return self._fixed_columns()
+        require_memory(5 * len(self.rows) * self.rank, "The feature matrix", "Use fewer rows.")
+        fixed = np.concatenate([np.full(design.width, design.fixed) for design in self.designs])
+        if not fixed.any() or self._fixed_columns().expansion is None:
             return Columns(join([design.matrix() for design in self.designs], axis=1))
+        moving = [design.matrix() for design in self.designs if not design.fixed]
+        return self._fixed_columns().beside(moving, fixed)
+
+    def _fixed_columns(self) -> Columns:
         if "columns" not in self._layout:
             if self.rotated is not None:
                 matrix = sparse.csr_array(self.rotated)
             else:
-                matrix = sparse.hstack([d.sparse_matrix() for d in self.designs], format="csr")
+                blocks = [design.sparse_matrix() for design in self.designs if design.fixed]
+                matrix = sparse.hstack(blocks, format="csr")
             self._layout["columns"] = Columns.conditioned(matrix)
         return self._layout["columns"]
 
