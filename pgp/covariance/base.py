@@ -254,6 +254,12 @@ class Factor:
         """Some W, linear in B, with WᵀW = BᵀS⁻¹B."""
         raise NotImplementedError
 
+    def whiten_beside(
+        self, design: Value | sparse.csr_array, residual: Value
+    ) -> tuple[Value, Value] | None:
+        """`whiten` of D with r as a last column, and `logdet`, if one pass for all is quickest."""
+        return None
+
     def outside_range(self, values: Value) -> Value:
         """The part of B in the null space of S, in orthonormal coordinates."""
         return np.zeros((0, values.shape[1]))

@@ -117,6 +117,13 @@ class SortedFactor(Factor):
     def whiten(self, values: Array) -> Array:
         return self.inner.whiten(self.means(values))
 
+    def whiten_beside(
+        self, design: Value | sparse.csr_array, residual: Value
+    ) -> tuple[Value, Value] | None:
+        if self.cells.repeated:
+            return None
+        return self.inner.whiten_beside(self.means(design), self.means(residual))
+
     def outside_range(self, values: Value) -> Value:
         return self.inner.outside_range(self.means(values))
 

@@ -55,6 +55,9 @@ class Woodbury(Factor):
         return self.deviance(residual) - self.logdet
 
     def deviance(self, residual: Value) -> Value:
+        moving = is_tensor(self.inner.logdet) and not self.inner.nullity
+        if moving and (whitened := self.inner.whiten_beside(self.columns.matrix, residual)):
+            return self._whitened_deviance(*whitened)
         prior = self.prior
         deviance: Value = np.zeros(())
         if self.inner.nullity:
@@ -70,8 +73,7 @@ class Woodbury(Factor):
             residual = residual - self._fitted(mean[:, None])[:, 0]
         posterior = self._posterior(prior, residual)
         left = residual - self._fitted(posterior.mean[:, None])[:, 0]
-        dual = posterior.dual
-        penalty = (dual * (2 * posterior.mean - _times(prior, dual[:, None])[:, 0])).sum()
+        penalty = _penalty(prior, posterior)
         if not is_tensor(self.level):
             return deviance + posterior.logdet + self.inner.deviance(left) + penalty
         size = len(self.covariance.rows)
@@ -97,7 +99,7 @@ class Woodbury(Factor):
         return outside - xp.dot(self._span, xp.dot(self._span.T, outside))
 
     def gradient_rounding(self) -> float:
-        """On numbers: the error of the gradient by the Gram matrix, from the weights' covariance."""
+        """On numbers: the error of the gradient by G, which the weights' covariance gives."""
         gram = self.gram_matrix
         norms = np.sqrt(gram.diagonal()).clip(FLOOR)
         if not np.isfinite(gram).all():
@@ -107,6 +109,15 @@ class Woodbury(Factor):
         spreads = self.prior**2 if self.prior.ndim == 1 else np.abs(self.prior.diagonal())
         variance = (expansion * (gram @ expansion)).sum(axis=0) @ spreads
         return float(EPSILON * min(variance, 1 / max(least, EPSILON)))
+
+    def _whitened_deviance(self, white: Value, logdet: Value) -> Value:
+        products = pt.dot(white.T, white)
+        posterior = integrate_weights(
+            products[:-1, :-1], self.prior, products[:-1, -1], self.columns.expansion, True
+        )
+        weights = self.columns.expand(posterior.mean[:, None])[:, 0]
+        left = pt.dot(white, pt.concatenate([-weights, np.ones(1)]))
+        return logdet + posterior.logdet + (left**2).sum() + _penalty(self.prior, posterior)
 
     def _fitted(self, weights: Value) -> Value:
         return self.columns.times(self.columns.expand(weights))
@@ -141,6 +152,12 @@ def block_diagonal(blocks: Sequence[Value], power: int = 1) -> Value:
         for block, at in zip(blocks, places, strict=True)
     ]
     return blocks[0] if len(blocks) == 1 else xp.concatenate([xp.concatenate(r, 1) for r in rows])
+
+
+def _penalty(prior: Value, posterior: WeightPosterior) -> Value:
+    """The weights' own part of the quadratic form."""
+    dual = posterior.dual
+    return (dual * (2 * posterior.mean - _times(prior, dual[:, None])[:, 0])).sum()
 
 
 def _as_matrix(prior: Value) -> Value:
