@@ -8,49 +8,39 @@ from harness import Row, agree, duration, forked, seconds
 from workloads import chicks_pgp, chicks_table, dense_pgp, scattered
 
 from pgp.backend import program, small
-from pgp.core.arrays import INTERPRETED
 
-# The constants that switch each device off. Routines that read them are compiled again.
-SWITCHES = {
-    "The LLVM tile": (small, {"ROWS": 10**9}),
+# For each device: the constants that switch it off, and a workload that it serves.
+DEVICES = {
+    "The LLVM tile": (small, {"ROWS": 10**9}, "5,000 groups"),
     "Loops in place of LAPACK": (
         small,
         {"SMALL": 0, "IN_PLACE": 0, "_FEW_PRODUCTS": -1, "_QUICK_FACTOR": 0},
+        "5,000 groups",
     ),
-    "Huge pages": (program, {"_WORTH_HUGE_PAGES": np.inf}),
+    "Huge pages": (program, {"_WORTH_HUGE_PAGES": np.inf}, "dense, N = 2,000"),
 }
 WORKLOADS = {
     "5,000 groups": lambda: (chicks_pgp(chicks_table(5000)), np.log(CHICKS)),
-    "5,000 groups at any times": lambda: (
-        chicks_pgp(chicks_table(5000, True), True),
-        np.log(CHICKS),
-    ),
-    "dense, N = 150": lambda: (dense_pgp(scattered(150)), [np.log(DENSE)]),
     "dense, N = 2,000": lambda: (dense_pgp(scattered(2000)), [np.log(DENSE)]),
 }
-PAIRS = [
-    ("The LLVM tile", "5,000 groups at any times"),
-    ("Loops in place of LAPACK", "5,000 groups"),
-    ("Huge pages", "dense, N = 2,000"),
-]
 
 
-def time_gradient(workload, without):
-    if without:
-        module, constants = SWITCHES[without]
-        for name, value in constants.items():
-            assert hasattr(module, name)
-            setattr(module, name, value)
+def time_gradient(device, is_on):
+    """For a process that has loaded no routine. Those that read a constant are compiled again."""
+    module, constants, workload = DEVICES[device]
+    for name, value in constants.items():
+        original = getattr(module, name)
+        setattr(module, name, original if is_on else value)
     model, point = WORKLOADS[workload]()
     logp = model.logp()
     outputs = [logp, *pt.grad(logp, model.value_vars)]
-    function = pytensor.function(model.value_vars, outputs, mode=INTERPRETED)
+    function = pytensor.function(model.value_vars, outputs, mode="NUMBA")
     return seconds(lambda: function(*point), budget=1.0), np.hstack(function(*point))
 
 
 def fast_paths():
-    for device, workload in PAIRS:
-        runs = [[forked(time_gradient, workload, off) for off in (None, device)] for _ in range(3)]
+    for device, (_, _, workload) in DEVICES.items():
+        runs = [[forked(time_gradient, device, is_on) for is_on in (True, False)] for _ in range(2)]
         agree(runs[0][0][1], runs[0][1][1], 1e-6, device)
         own, without = np.min([[elapsed for elapsed, _ in run] for run in runs], axis=0)
         label = f"{device}, {workload}: speed against pgp without"

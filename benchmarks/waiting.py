@@ -75,7 +75,7 @@ def time_runs(name, sizes):
 
 
 @cache
-def _runs(name, sizes=(None,) * len(RUNS)):
+def _runs(name, sizes):
     with empty_caches() as environment:
         results = in_new_process(time_runs, name, sizes, environment=environment)
     times, sizes = zip(*results, strict=True)
@@ -84,7 +84,7 @@ def _runs(name, sizes=(None,) * len(RUNS)):
 
 def first_draw():
     for name in first_draws.MODELS:
-        own, sizes = _runs(name)
+        own, sizes = _runs(name, (None,) * len(RUNS))
         theirs, _ = _runs(None, sizes)
         ratios = own / theirs
         label = f"First draw, {name}, over a regression's"

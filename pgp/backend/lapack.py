@@ -164,6 +164,14 @@ def gemm(
 
 
 @inner
+def inner_products(
+    weight: float, left: Array, right: Array, out: Array, n: int, k: int, m: int, stride: int
+) -> None:
+    """Write the n × m matrix weight AᵀB, for factors whose k rows are `stride` apart."""
+    _gemm((_NO, _YES, m, n, k, weight, right, stride, left, stride, 0.0, out, m))
+
+
+@inner
 def apply(matrix: Array, vector: Array, out: Array, n: int, m: int, transpose: int) -> None:
     """Write Av or Aᵀv, for an n × m matrix A."""
     _gemv((_NO if transpose else _YES, m, n, 1.0, matrix, m, vector, 1, 0.0, out, 1))

@@ -19,7 +19,8 @@ class Reverse(Builder):
     def __init__(self, forward: Sequence[Step], seeds: Sequence[tuple[View, View]]) -> None:
         super().__init__()
         self._adjoints: dict[Buffer, Buffer] = {}
-        self._readers = Counter(view.buffer for step in forward for view in step.reads)
+        reads = (view for step in forward for view in step.reads)
+        self._readers = Counter(view.buffer for view in reads if view.varies)
         self._readers.update(view.buffer for view, _ in seeds)
         for view, seed in seeds:
             self._hand_over(view, seed)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pgp.backend import small
+from pgp.backend import lapack, small
 from pgp.backend.ops import Primitive
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner, require_shape
@@ -18,6 +18,7 @@ from pgp.core.arrays import Array
 from pgp.covariance.blocks.layout import (
     COUNT,
     ENTRIES,
+    ENTRY,
     FIRST,
     LARGEST,
     MOST,
@@ -34,6 +35,9 @@ from pgp.covariance.blocks.layout import (
 )
 
 TWINS = "pgp.covariance.blocks.jax_twins"
+LARGE = 1000
+"""Above this size, a block's gradient is taken in panels."""
+_PANEL = 96
 
 
 def factorise_blocks(
@@ -139,6 +143,31 @@ def deviance_blocks(
     quadratic[0] = small.dot(at(white, 0), at(white, 0), len(white))
 
 
+@inner
+def _add_in_panels(
+    inverse: Pointer, alpha: Pointer, by_logdet: float, by_quadratic: float, block: Array,
+    panel: Pointer, d_packed: Array, d_noise: Array,
+) -> None:  # fmt: skip
+    """A large block's gradient, a few rows at a time, which spares the memory for a square."""
+    n = block[SIZE]
+    count = block[COUNT]
+    target = at(d_packed, block[ENTRY])
+    for top in range(0, n, _PANEL):
+        height = min(_PANEL, n - top)
+        width = top + height
+        below = at(inverse, top * n)
+        weight = count * by_logdet
+        lapack.inner_products(weight, at(below, top), below, panel, height, n - top, width, n)
+        own = at(alpha, top * count)
+        lapack.gemm(-by_quadratic, own, alpha, 1.0, panel, height, count, width, 0, 1)
+        for i in range(top, width):
+            row = at(panel, (i - top) * width)
+            small.add(2.0, row, target, i)
+            target[i] += row[i]
+            d_noise[block[FIRST] + i * block[STRIDE]] += row[i]
+            target = at(target, i + 1)
+
+
 def deviance_blocks_gradient(
     packed: Array, noise: Array, residual: Array, inverses: Array, known: float,
     table: Array, extent: Array,
@@ -157,10 +186,15 @@ def deviance_blocks_gradient(
         count = block[COUNT]
         inverse = at(inverses, block[SQUARE])
         small.multiply_triangle(inverse, own, alpha, n, count, TRANSPOSED)
-        if by_logdet:
-            small.square_triangle(inverse, adjoint, n)
-        small.add_outer(-by_quadratic, alpha, alpha, count * by_logdet, adjoint, n, count)
-        add_gradient(adjoint, block, d_packed, d_noise)
+        if n > LARGE:
+            _add_in_panels(
+                inverse, alpha, by_logdet, by_quadratic, block, adjoint, d_packed, d_noise
+            )
+        else:
+            if by_logdet:
+                small.square_triangle(inverse, adjoint, n)
+            small.add_outer(-by_quadratic, alpha, alpha, count * by_logdet, adjoint, n, count)
+            add_gradient(adjoint, block, d_packed, d_noise)
         scatter(alpha, block, 1, at(d_residual, 0))
         own = at(own, n * count)
     for i in range(len(d_residual)):
@@ -206,8 +240,9 @@ def _deviance_shapes(packed: Array, noise: Array, residual: Array, *rest: Any) -
 
 
 def _deviance_gradient_shapes(packed: Array, noise: Array, *rest: Any) -> list[Any]:
-    extent = rest[4]
-    return [packed.shape, noise.shape, noise.shape, (extent[MOST],), (extent[LARGEST] ** 2,)]
+    sizes = rest[3][:, SIZE]
+    room = (sizes * np.where(sizes > LARGE, _PANEL, sizes)).max(initial=0)
+    return [packed.shape, noise.shape, noise.shape, (rest[4][MOST],), (room,)]
 
 
 FACTORISE = Primitive(
