@@ -1,16 +1,21 @@
 """Posterior draws as functions, against the exact conditional's moments."""
 
+import warnings
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
-from helpers import assert_gaussian_moments
+from helpers import UNCOMPILED, assert_gaussian_moments, trace
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import pgp
 from pgp import Average, PerGroup, Slope, bases, kernels
 from pgp.bases.random_features import random_features
 from pgp.conditional import functions
+from pgp.fits.fit import Fit
 from pgp.inputs import Pairs, Table
 
 RNG = np.random.default_rng(0)
@@ -158,3 +163,46 @@ def test_what_cannot_be_drawn_is_refused():
     fit = pgp.GP("f", kernel=smooth).condition(TABLE, "y", 0.3, solver=pgp.Vecchia(5))
     with pytest.raises(pgp.InputError, match="vecchia approximation"):
         fit.functions(2)
+
+
+def test_rounding_is_reported_where_it_matters():
+    x = np.linspace(0, 1, 12)
+    f = pgp.GP("f", kernel=kernels.ExpQuad(5.0))
+    with warnings.catch_warnings(action="ignore"):
+        g = f.condition(x, np.sin(6 * x), 1e-7).functions(2, 0)
+    with pytest.warns(UserWarning, match="nearly singular"):
+        g([1.25])
+
+
+def functions_of(model, n, **draws):
+    fit = Fit.find(trace(**draws), None, model)
+    conditional = fit.at((0, 0))
+    rng = np.random.default_rng(0)
+    return functions.draw_functions([conditional], fit.table, fit.components, n, rng), conditional
+
+
+@pytest.mark.parametrize("name", ["weights", "groups", "centred"])
+def test_functions_pass_through_a_latent_draw(name):
+    with pm.Model() as model:
+        values = MODELS[name].latent("v", TABLE)
+    *white, sampled = pm.draw([*model.free_RVs, values], random_seed=0, mode=UNCOMPILED)
+    draws = {variable.name: [value] for variable, value in zip(model.free_RVs, white, strict=True)}
+    g, given = functions_of(model, 1500, **draws)
+    assert_allclose(g(TABLE)[:5], np.tile(sampled, (5, 1)), atol=1e-3)
+    new = Fit.find(trace(**draws), None, model).table.like(NEW)
+    names = list(MODELS[name].components)
+    variance = given.variance(new, names)
+    squares = ((g(NEW) - given.mean(new, names)) ** 2).mean(axis=0)
+    assert_allclose(squares, variance, rtol=4.5 * np.sqrt(2 / 1500) + g.error, atol=1e-8)
+
+
+def test_a_student_process_gives_student_functions():
+    f = line + pgp.GP("f", basis=bases.Fourier(5.0, 1, on="t"), by="site")
+    with pm.Model() as model:
+        f.observe("y", TABLE[:4], "y", 0.3, nu=pm.HalfNormal("nu"))
+    g, given = functions_of(model, 20_000, nu=[1.0])
+    fit = f.condition(TABLE[:4], "y", 0.3)
+    quadratic = given.factor.quadratic(given.system.residual)
+    standard = (g(NEW) - fit.mean(NEW)) / np.sqrt(fit.var(NEW) * (1 + quadratic) / 5)
+    for column in standard.T:
+        assert stats.kstest(column, stats.t(5).cdf).pvalue > 1e-4

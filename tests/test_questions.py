@@ -1,8 +1,9 @@
-"""Slopes and averages at the front door, against quadrature of kernels that are written out here."""
+"""Slopes and averages at the front door, against quadrature of kernels written out here."""
 
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from helpers import (
     UNCOMPILED,
@@ -15,6 +16,9 @@ from scipy import special, stats
 
 import pgp
 from pgp import Average, Slope, bases, kernels
+from pgp.inputs import Pairs, Table
+from pgp.inputs.functionals import read_rows
+from pgp.kernels import functionals
 
 X = np.array([0.0, 0.5, 1.25, 2.0, 3.0])
 Y = np.array([0.25, 0.75, 1.0, 0.5, -0.5])
@@ -143,10 +147,12 @@ def test_yearly_totals_inform_a_daily_curve():
     starts = pd.date_range("2000-01-01", periods=5, freq="YS")
     lengths = np.diff(starts) / pd.Timedelta("1D")
     totals = np.array([400.0, 900.0, 650.0, 100.0])
-    f = pgp.GP("f", kernel=kernels.Matern52("400D"))
+    f = pgp.GP("f", kernel=kernels.Matern52("400D", on="date"))
     fit = f.condition(Average(starts[:-1], starts[1:]), totals / lengths)
     noons = pd.date_range("2000-01-01 12:00", "2003-12-31 12:00")
-    assert_allclose(pd.Series(fit.mean(noons)).groupby(noons.year).sum(), totals, rtol=1e-5)
+    assert_allclose(
+        pd.Series(fit.mean({"date": noons})).groupby(noons.year).sum(), totals, rtol=1e-5
+    )
     assert_allclose(fit.var(Average(starts[1], starts[3])), 0, atol=1e-12)
 
 
@@ -215,6 +221,28 @@ def test_observing_sets_with_random_hyperparameters(solver, slope_sd):
     logp, *gradient = logp_and_gradient(model)(*point)
     assert_allclose(logp, truth(point), rtol=1e-5)
     assert_allclose(gradient, finite_differences(truth, point, 1e-4), rtol=1e-3)
+
+
+@pytest.mark.parametrize("ls", [1e-3, 0.3, 300.0, 600.0, 1e9])
+def test_graphs_average_between_a_point_and_an_interval_at_any_lengthscale(ls):
+    rows = read_rows(Average([0.0], [1.0]), Table.read)
+    pairs = Pairs.matrix(Table.read([0.25, 1.5]), rows)
+    symbol = pt.dscalar()
+    graph = functionals.covariance(kernels.Matern12(symbol), pairs)
+    inside = -np.expm1(-0.25 / ls) - np.expm1(-0.75 / ls)
+    outside = -np.exp(-0.5 / ls) * np.expm1(-1 / ls)
+    found = graph.eval({symbol: ls}, mode=UNCOMPILED)[:, 0]
+    assert_allclose(found, ls * np.array([inside, outside]), rtol=1e-12)
+
+
+def test_a_likelihood_on_averages_keeps_the_prior_of_those_rows():
+    sets = [X[:2], Average(LOWER, UPPER)]
+    with pm.Model() as model:
+        f = pgp.GP("f", kernel=kernels.Matern52(0.7))
+        f.observe("y", sets, [[0, 2], [5, 1]], likelihood=pgp.likelihoods.Poisson())
+    truth = Truth(matern52, sets, [X[:2], MEANS], [0, 0])
+    draws = pm.draw(model["y_f"], 1500, random_seed=0, mode=UNCOMPILED)
+    assert_gaussian_moments(draws, truth.location, truth.covariance)
 
 
 def test_latent_slopes_and_averages_have_their_prior():

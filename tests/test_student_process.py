@@ -12,6 +12,8 @@ from scipy import stats
 
 import pgp
 from pgp import bases, kernels
+from pgp.conditional.gaussian import Gaussian
+from pgp.conditional.student import Scale
 from pgp.plan.sites import registry_of
 
 GRID = np.mgrid[0:4, 0:3].reshape(2, -1)
@@ -80,19 +82,29 @@ def test_prior_draws_share_one_scale():
     assert stats.kstest(quadratic / 12, stats.f(12, 3).cdf).pvalue > 1e-4
 
 
-def test_the_mixing_variable_gives_the_conditional_of_the_joint_density():
+def test_prior_draws_of_dask_statistics_share_one_scale():
+    with pm.Model() as model:
+        table = dd.from_pandas(TABLE, npartitions=2)
+        y = models("low_rank", 0.8)[0].observe("y", table, "y", 0.4, nu=3.0)
+    regression = registry_of(model).sites["y"].regression
+    draws = pm.draw(y, 400, random_seed=0, mode=UNCOMPILED)
+    systems = (regression.system(regression.planner.covariance, y=draw) for draw in draws)
+    quadratic = np.array([system.factor.quadratic(system.residual) for system in systems])
+    assert stats.kstest(quadratic / 12, stats.f(12, 3).cdf).pvalue > 1e-4
+
+
+def test_the_prior_and_the_conditional_agree():
     f = models("dense", 0.8)[0]
     with pm.Model() as model:
         f.observe("y", TABLE[:11], "y", 0.4, nu=3.0)
     regression = registry_of(model).sites["y"].regression
-    system = regression.system(regression.planner.covariance)
-    mixing = system.mixing_draws(3.0, 100_000, np.random.default_rng(0))
+    given = Gaussian(regression)
+    scale = Scale.of(given)
     fit = f.condition(TABLE[:11], "y", 0.4)
-    sd = np.sqrt(mixing * (fit.var(TABLE[11:]) + 0.16))
-    densities = stats.norm.pdf(TABLE["y"][11], fit.mean(TABLE[11:]), sd)
+    sd = np.sqrt(scale.typical * (fit.var(TABLE[11:]) + 0.16))
+    conditional = stats.t.logpdf(TABLE["y"][11], scale.dof, fit.mean(TABLE[11:]), sd)
     joint = distribution("dense", 0.8, 0.4, 3.0).logpdf(TABLE["y"])
-    expected = np.exp(joint - system.student_log_density(3.0))
-    assert abs(densities.mean() - expected) < 4.5 * stats.sem(densities)
+    assert_allclose(given.system.student_log_density(3.0) + conditional, joint)
 
 
 @pytest.mark.parametrize(

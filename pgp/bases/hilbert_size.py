@@ -121,7 +121,8 @@ def _fewest(
     def fits(most: int) -> bool:
         return math.prod(size(most)[0]) <= MOST_FUNCTIONS
 
-    low, high = 0, 1
+    low = 0
+    high = 1
     while error(size(high)) > _MARGIN * tol:
         larger = next((most for most in range(2 * high, high, -1) if fits(most)), None)
         if larger is None:

@@ -13,6 +13,7 @@ from pgp.conditional.guards import require_pointwise, warn_if_coarse
 from pgp.conditional.held_out import leave_rows_out
 from pgp.conditional.mixture import mixture_summary
 from pgp.conditional.refinement import error_sections
+from pgp.conditional.response import Response
 from pgp.conditional.view import View
 from pgp.core.arrays import Array
 from pgp.core.display import Printable, Section
@@ -188,7 +189,8 @@ class Conditional(Printable):
             return np.sum(list(gaussian.draws(new, names, n, rng).values()), axis=0).T
 
         y = gaussian.data.y if self._regression.in_memory else None
-        return View(gaussian.components, gaussian.rows, "y", y, summarise, sample)
+        response = Response.of(gaussian, sample)
+        return View(gaussian.components, gaussian.rows, "y", y, summarise, sample, response)
 
     def _read(self, x: Any, wrt: Any) -> Rows:
         return read_rows(x, self._regression.rows.like).derivative(wrt)

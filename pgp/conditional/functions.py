@@ -13,6 +13,8 @@ import numpy as np
 from pgp.conditional.gaussian import Gaussian
 from pgp.conditional.latent import GivenLatents
 from pgp.conditional.paths import GivenWeights, Prior
+from pgp.conditional.rounding import Doubts
+from pgp.conditional.student import Scale
 from pgp.core.arrays import Array, spread
 from pgp.core.display import Printable, Section
 from pgp.core.limits import chunks, require_memory
@@ -25,6 +27,7 @@ from pgp.inputs import Pairs, Rows, Table
 from pgp.inputs.functionals import read_rows
 from pgp.inputs.rows import Replaced
 from pgp.plan.planner import SOLVERS
+from pgp.plan.sites import Latent
 from pgp.terms import Component, Selection, Term, select, total_covariance, total_mean
 
 TOLERANCE = 0.1
@@ -62,11 +65,13 @@ class Functions(Printable):
         batches: Sequence[tuple[Sequence[Component], Sequence[_Part]]],
         n: int,
         error: float,
+        doubts: Doubts | None,
     ) -> None:
         self._table = table
         self._components = components
         self._batches = batches
         self._n = n
+        self._doubts = doubts
         self.error = error
 
     def __len__(self) -> int:
@@ -77,6 +82,9 @@ class Functions(Printable):
         new = read_rows(x, self._table.like).derivative(wrt)
         names = select(self._components, component)
         require_memory(4 * len(self) * len(new), "These values", "Ask for fewer points at once.")
+        if self._doubts is not None:
+            self._doubts.about_means(new, names)
+            self._doubts.about_variances(new, names)
         values = np.empty((len(self._batches), self._n, len(new)))
         for batch, (components, parts) in zip(values, self._batches, strict=True):
             batch[:] = total_mean([c for c in components if c.name in names], new)
@@ -109,7 +117,7 @@ def draw_functions(
             "draws, ask for them at given inputs.",
             ApproximationWarning,
         )
-    return Functions(table, components, batches, n, error)
+    return Functions(table, components, batches, n, error, sampler.doubts)
 
 
 class _Sampler:
@@ -120,15 +128,18 @@ class _Sampler:
         self.rng = rng
         self.size = _SIZES[0]
         self.errors: list[float] = []
+        self.doubts: Doubts | None = None
+        """The first conditional's, which stand for all: each holds on to its factor."""
 
     def parts(self, conditional: Gaussian | GivenLatents) -> list[_Part]:
         """Independent parts that add up to F less its prior mean."""
         if isinstance(conditional, GivenLatents):
             return [self._of_latent(latent, conditional) for latent in conditional.latents]
         _require_exact(conditional.layout.name)
+        self.doubts = self.doubts or conditional.doubts
         system = conditional.system
-        nu = conditional.data.nu
-        sd = np.sqrt(np.ones(self.n) if nu is None else system.mixing_draws(nu, self.n, self.rng))
+        scale = Scale.of(conditional)
+        sd = np.array([scale.draw_sd(self.rng) for _ in range(self.n)])
         factor = conditional.factor
         designs = factor.covariance.designs if isinstance(factor, LowRankFactor) else ()
         finite = [design for design in designs if isinstance(design, Features)]
@@ -145,12 +156,13 @@ class _Sampler:
             parts.append(self._given_values(factor.inner, residual - factor.features @ weights, sd))
         return parts
 
-    def _of_latent(self, latent: Any, conditional: GivenLatents) -> _Part:
+    def _of_latent(self, latent: Latent, conditional: GivenLatents) -> _Part:
         covariance = latent.covariance.bind(conditional.bind)
         _require_exact(covariance.name)
         sd = np.ones(self.n)
         if isinstance(covariance, Features):
             return self._given_weights(covariance, latent.values.reshape(-1, 1) * sd, sd)
+        assert latent.nuggets is not None
         part = self._given_values(
             covariance.root_factor(latent.nuggets), latent.values[:, None], sd
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -159,8 +159,9 @@ class Prior(Seeded):
 
     def _family_weights(self, family: int, width: int) -> Array:
         if (key := (2, family)) not in self._weights:
-            codes = np.flatnonzero(self._family == family)
-            self._weights[key] = sum(self.normals((0, c), width) for c in codes) / len(codes)
+            codes = np.flatnonzero(self._family == family).tolist()
+            total = reduce(np.add, (self.normals((0, code), width) for code in codes))
+            self._weights[key] = total / len(codes)
         return self._weights[key]
 
     @cached_property

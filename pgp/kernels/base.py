@@ -32,9 +32,9 @@ class Jet(NamedTuple):
         """The jet of a sum."""
         return Jet(*(a + b for a, b in zip(self, other, strict=True)))
 
-    def times(self, other: "Jet") -> "Jet":
+    def times(self, b: "Jet") -> "Jet":
         """The jet of a product."""
-        a, b = self, other
+        a = self
         return Jet(
             a.value * b.value,
             a.left * b.value + a.value * b.left,

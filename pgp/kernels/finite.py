@@ -117,7 +117,8 @@ class Monomials(FiniteKernel):
         return stack([slope(product) for product in self.products(len(columns))], axis=1)
 
     def _centred(self, rows: Rows) -> list[Value]:
-        keys, centers = rows.keys(self.on), per_column(self.center, "center", rows, self.on, ())
+        keys = rows.keys(self.on)
+        centers = per_column(self.center, "center", rows, self.on, ())
         for key in keys:
             require_kind(rows, key, self.center_kind, "center")
         return [rows.numbers(key) - center for key, center in zip(keys, centers, strict=True)]

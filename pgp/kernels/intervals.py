@@ -14,6 +14,7 @@ from pgp.inputs import Key, Pairs, Rows
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _NODES = (_NODES + 1) / 2
+_TWO_NODES = (0.5 - 3**0.5 / 6, 0.5 + 3**0.5 / 6)
 _TOWARDS_NEAR = _WEIGHTS / 2 * (1 - _NODES)
 _TOWARDS_FAR = _WEIGHTS / 2 * _NODES
 
@@ -92,6 +93,13 @@ class Lags:
             total = self.near_weight[at] * (inner[0] - mean)
             return (total + self.far_weight[at] * (mean - outer[0])) / step
 
+        if is_tensor(length) and np.array_equal(self.near_weight, self.far_weight):
+            # A graph takes both branches. One difference cancels so little that two points do.
+            inner, outer = (function(near + length * node) for node in _TWO_NODES)
+            mean = (tails(near)[0] - tails(near + length)[0]) / length
+            return self.near_weight * namespace(mean).where(
+                length < 2e-3, (inner + outer) / 2, mean
+            )
         if is_tensor(length):
             every = slice(None)
             return namespace(length).where(length < 1, by_gauss(every), by_tails(every))

@@ -180,8 +180,8 @@ class Mapped(Wrapper):
         for j, k in itertools.product(moving, repeat=2):
             jet = self.kernel.jet(inner, j if j == k else Mixed(j, k))
             a, b = pairs.spread(left[j], right[k])
-            once = (a * jet.left, b * jet.right) if j == k else (0.0, 0.0)
-            total = total.plus(Jet(0.0, *once, a * b * jet.both))
+            once = Jet(0.0, a * jet.left, b * jet.right) if j == k else Jet(0.0)
+            total = total.plus(once._replace(both=a * b * jet.both))
         return total
 
     def breaks(self, rows: Rows, key: Key) -> list[Array]:

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 
 from pgp.backend.ops import Callback
-from pgp.conditional.gaussian import Gaussian
+from pgp.conditional.gaussian import Gaussian, doubt_about_sampling
 from pgp.conditional.guards import require_mercer_on
 from pgp.core.arrays import Array, Value, is_tensor, ndim, shape_of, slices
 from pgp.core.tree import tensors_in
@@ -38,6 +38,10 @@ def observe(name: str, regression: Regression, y: Any, dims: Any) -> Any:
         covariance = _settled_at_start(model, regression)
     elif isinstance(covariance, LowRank) and not covariance.inner.terms:
         covariance = _allowing_exact_rows(model, regression)
+    # A fixed sigma that is too small stays so, whatever the sampler does.
+    fixed_noise = not is_tensor(regression.data.noise_sd())
+    if fixed_noise and (doubt := doubt_about_sampling(regression, declaration.at_start(model))):
+        warn(f"At the starting values: {doubt}")
     # A pm.Data for y stays in the graph and may be set. One for x is laid out once, and watched.
     live = isinstance(y, SharedVariable) and y.ndim == 1 and kept is None
     watched = [(data, then) for data, then in table.watched if not live or data is not y]
@@ -117,7 +121,7 @@ class Marginal(Law):
             scales = np.concatenate(
                 [design.prior() for design in self.covariance.bind(bind).designs]
             )
-            mean = sum(shift for shift in shifts(components, data) if not ndim(shift))
+            mean = sum(float(shift) for shift in shifts(components, data) if not ndim(shift))
             sd = 1.0 if ndim(sd) else sd
             return regression.lazy_statistics.draw(mixing * scales, mean, mixing * sd, rng)
         require_mercer_on(terms, regression.rows)

@@ -118,6 +118,7 @@ def read_inputs(
     """
     labels = [key for component in components for key in component.label_columns()]
     selected = [key for node in walk(tuple(components)) for key in getattr(node, "on", None) or ()]
+    functional = sets_in(x) is not None
 
     def read(inputs: Any) -> Table:
         if like is None:
@@ -128,6 +129,9 @@ def read_inputs(
             own.alias = like.alias
             own.response = None if response is None else own.find(response)
         own.selected = tuple(key for key in dict.fromkeys(selected) if key not in labels)
+        # The ends of intervals are rarely called what their column is.
+        if functional and not own.named and len(own.raw) == len(own.selected) == 1:
+            own.alias = own.selected[0] if isinstance(own.selected[0], str) else own.alias
         return own
 
     table = read_rows(x, read)
@@ -232,7 +236,7 @@ def _responses(y: Any, x: Any, table: Table) -> pd.Series:
         if isinstance(y, str):
             return table.column(y)
         return _aligned(data_value(y, table.watched), "y", x, table)
-    columns = []
+    columns: list[pd.Series] = []
     for entry, (inputs, own, _) in zip(entries, _sets(x, table), strict=True):
         column = _responses(entry, inputs, own)
         if isinstance(entry, str) and len(own) and is_missing(column).all():

@@ -64,10 +64,6 @@ class System:
             log_ratio = special.gammaln(n / 2) - special.betaln(nu / 2, n / 2) if n else 0.0
         return log_ratio - 0.5 * (deviance + n * xp.log(nu * np.pi))
 
-    def mixing_draws(self, nu: float, size: int, rng: np.random.Generator) -> Array:
-        """Draws, given the data, of the variable that multiplies a Student-t's variances."""
-        return (nu + self.factor.quadratic(self.residual)) / rng.chisquare(nu + self.rank, size)
-
 
 @dataclass
 class Regression:

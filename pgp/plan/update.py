@@ -83,12 +83,12 @@ def _merged(parts: Sequence[Regression], whole: Regression) -> Statistics:
     assert isinstance(covariance, LowRank)
     blocks = []
     logdet = 0.0
-    for part in parts:
-        part = part if _reduces(part) else Regression(part.components, part.data, "low_rank")
+    for given, rows in zip(parts, slices([len(part.rows) for part in parts]), strict=True):
+        part = given if _reduces(given) else Regression(given.components, given.data, "low_rank")
         statistics = part.kept_statistics()
         shift = sum(value for value in shifts(part.components, part.data) if not ndim(value))
         block = np.zeros((len(statistics.triangle), covariance.rank + 2))
-        block[:, _columns(part, whole)] = statistics.triangle[:, :-2]
+        block[:, _columns(part, whole, rows)] = statistics.triangle[:, :-2]
         block[:, -1] = statistics.responses - shift * statistics.ones
         sd = part.data.noise_sd()
         divide = ndim(whole.data.noise_sd()) and not ndim(sd) and not whole.planner.noise_free
@@ -97,17 +97,19 @@ def _merged(parts: Sequence[Regression], whole: Regression) -> Statistics:
     return Statistics(triangle(np.vstack(blocks)), sum(part.size for part in parts), logdet)
 
 
-def _columns(part: Regression, whole: Regression) -> Array:
-    """The place of each of the part's weights among the whole's, which may have more groups."""
+def _columns(part: Regression, whole: Regression, rows: slice) -> Array:
+    """The places of the part's weights among the whole's, of which it is these rows."""
     covariance = whole.planner.covariance
     assert isinstance(covariance, LowRank)
     columns = []
     for term, at in zip(whole.terms, slices([d.width for d in covariance.designs]), strict=True):
         own = np.arange(at.start, at.stop)
         if term.by:
-            levels = whole.rows.groups(term.by).levels
-            codes = levels.get_indexer(part.rows.groups(term.by).levels)
-            own = own.reshape(len(levels), -1)[codes].ravel()
+            before = part.rows.groups(term.by)
+            after = whole.rows.groups(term.by)
+            codes = np.empty(len(before.levels), dtype=np.intp)
+            codes[before.codes] = after.codes[rows]
+            own = own.reshape(len(after.levels), -1)[codes].ravel()
         columns.append(own)
     return np.concatenate(columns)
 
