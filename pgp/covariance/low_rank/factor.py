@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from pgp.covariance.low_rank.wrapper import LowRank
 
 _MOST_INFLATION = 1e6  # of a weight's variance by the others, for normal equations to be trusted
+_MOST_REFINED = 1e9  # the same, for a second pass to mend them, given an accurate root
 _CANCELLED = 1e-6  # the share of S₀⁻¹ that must be left after Woodbury's subtraction
 _FEW_COLUMNS = 64
 
@@ -69,7 +70,7 @@ class LowRankFactor(Factor):
         weights = np.zeros((self.rank, values.shape[1]))
         if self._subspace:
             weights = self._subspace.nearest(self.inner.outside_range(values))
-        if not self._well_conditioned:
+        if not self._refinable:
             step = max(self.rank, _FEW_COLUMNS)
             for start in range(0, values.shape[1], step):
                 at = slice(start, start + step)
@@ -224,11 +225,11 @@ class LowRankFactor(Factor):
         upper, failed = lapack.dpotrf(precision)
         root = upper if failed else _inverse(upper)
         inflation = np.einsum("ij,ij->i", root, root) * precision.diagonal()
-        self._well_conditioned = not failed and inflation.max(initial=0) < _MOST_INFLATION
-        if not self._well_conditioned:
+        if failed or not inflation.max(initial=0) < _MOST_INFLATION:
             upper = stacked_triangle([*map(triangle, self._whitened(free)), np.eye(len(precision))])
             root = _inverse(upper)
             inflation = np.einsum("ij,ij->i", root, root) * precision.diagonal()
+        self._refinable = inflation.max(initial=0) < _MOST_REFINED
         self._inflation = float(inflation.sum())
         self.root = root if free is None else free @ root
         self.logdet += 2 * np.log(np.abs(upper.diagonal())).sum()

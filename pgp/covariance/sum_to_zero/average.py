@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from pgp.core.arrays import Array, Value, distinct_rows, join, row_products
+from pgp.covariance.low_rank.designs import Points
 from pgp.inputs import Pairs, Rows
 from pgp.inputs.relabelled import Relabelled
 from pgp.kernels import functionals
@@ -42,6 +43,13 @@ class Average:
         distinct = distinct_rows([self._point[chosen], codes[chosen]], int(chosen.sum()))[0]
         groups = np.bincount(self._point[chosen][distinct], minlength=len(self._points))
         return bool((groups * term.families(self._points)[1] > 1 - 1e-9).any())
+
+    def is_spanned_by(self, other: Term) -> bool:
+        """Whether another term has a free value wherever an average has one."""
+        if self.by_features or other.kernel.finite or other.centred:
+            return False
+        first, cell = other.cells(self.rows)
+        return bool((self._point[first][cell] == self._point).all())
 
     def design(self, term: Term) -> Value:
         """D."""
@@ -94,3 +102,23 @@ class Average:
             pairs = Pairs(rows, self._every_group, pairs.i, in_own_group)
         weight = (family[:, None] == self._family) * share[:, None]
         return weight * functionals.covariance(term.kernel, pairs)
+
+
+class Shared:
+    """A term that is added together with the averages, by its values at its distinct inputs."""
+
+    def __init__(self, term: Term, rows: Rows) -> None:
+        self._values = Points(term, rows)
+        self.width = self._values.width
+
+    def design(self, term: Term) -> Value:
+        """D."""
+        return self._values.matrix()
+
+    def prior(self, term: Term) -> Value:
+        """C."""
+        return self.cross(term, self._values.distinct.rows)
+
+    def cross(self, term: Term, new: Rows) -> Value:
+        """As for `Average`."""
+        return term.covariance(Pairs.matrix(new, self._values.distinct.rows))

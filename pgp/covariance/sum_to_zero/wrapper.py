@@ -12,7 +12,7 @@ from pgp.core.arrays import Array, Value, is_tensor, join, slices
 from pgp.covariance.base import BackwardError, Cost, Covariance, Factor, Names, Wrapper
 from pgp.covariance.low_rank.columns import Columns
 from pgp.covariance.low_rank.woodbury import Woodbury, block_diagonal
-from pgp.covariance.sum_to_zero.average import Average
+from pgp.covariance.sum_to_zero.average import Average, Shared
 from pgp.covariance.sum_to_zero.root import Roots
 from pgp.inputs import Pairs, Rows
 from pgp.parameters.binding import Bind
@@ -22,17 +22,24 @@ _NUGGET = 1e-8  # of the variance, since centred values on a complete panel are 
 
 
 class SumToZero(Wrapper):
-    """`inner` has the same `terms`, but with those that are centred made independent."""
+    """`inner` has the same `terms`, but with those that are centred made independent.
+
+    It lacks any further terms at the end, which are added together with the averages.
+    """
 
     def __init__(self, inner: Covariance, terms: Sequence[Term], rows: Rows, roots: Roots) -> None:
         super().__init__(inner, terms, rows)
+        held = len(inner.terms)
         self.averages = {
-            k: Average(term, rows)
-            for k, (term, own) in enumerate(zip(terms, inner.terms, strict=True))
-            if term.centred and not own.centred
+            k: Average(terms[k], rows)
+            for k, own in enumerate(inner.terms)
+            if terms[k].centred and not own.centred
         }
-        self.rank = sum(average.width for average in self.averages.values())
-        self.reason = f"{inner.reason}, less their average, of rank {self.rank:,}"
+        shared = {k: Shared(terms[k], rows) for k in range(held, len(terms))}
+        self.parts: dict[int, Average | Shared] = {**self.averages, **shared}
+        self.rank = sum(part.width for part in self.parts.values())
+        added = "".join(f", with {terms[k].name}" for k in shared)
+        self.reason = f"{inner.reason}, less their average{added}, of rank {self.rank:,}"
         self._roots = roots
         self._declared = self.terms
         self._bind: Bind | None = None
@@ -61,15 +68,35 @@ class SumToZero(Wrapper):
 
     def _averages(self) -> tuple[Value, Value]:
         """D and C."""
-        design = join([a.design(self.terms[k]) for k, a in self.averages.items()], axis=1)
-        return design, block_diagonal([a.prior(self.terms[k]) for k, a in self.averages.items()])
+        design = join([part.design(self.terms[k]) for k, part in self.parts.items()], axis=1)
+        return design, block_diagonal([part.prior(self.terms[k]) for k, part in self.parts.items()])
 
     def nullity(self, exact: Array) -> int:
         return self.inner.nullity(exact)
 
     def suits_exact_rows(self, exact: Array) -> bool:
-        """Not if they hold every group of a family at one input, since those sum to zero."""
-        return not any(a.is_complete(self.terms[k], exact) for k, a in self.averages.items())
+        return not self._known_averages(exact)
+
+    def for_exact_rows(self, terms: Sequence[Term], exact: Array) -> "SumToZero":
+        """With the smallest of `terms` that keep it nonsingular on these rows, if any do."""
+        held = {term.token for term in self.terms}
+        for average in self._known_averages(exact):
+            fitting = [t for t in terms if t.token not in held and average.is_spanned_by(t)]
+            if fitting:
+                shared = min(fitting, key=lambda term: len(term.cells(self.rows)[0]))
+                wider = SumToZero(self.inner, (*self.terms, shared), self.rows, self._roots)
+                return wider.for_exact_rows(terms, exact)
+        return self
+
+    def _known_averages(self, exact: Array) -> list[Average]:
+        """Those that make it singular: rows that hold a whole family at one input sum to zero."""
+        others = [term for term in self.terms if not term.centred]
+        return [
+            average
+            for k, average in self.averages.items()
+            if average.is_complete(self.terms[k], exact)
+            and not any(map(average.is_spanned_by, others))
+        ]
 
     @property
     def _term_roots(self) -> list[Covariance]:
@@ -175,9 +202,10 @@ class CentredFactor(Factor):
     def backward_error(self, residual: Array) -> BackwardError:
         """The averages are rounded as entries of K, however well the inner factor avoids that."""
         inner = self.inner.backward_error(residual)
-        sd = np.sqrt(total_covariance(inner.terms, Pairs.diagonal(self.covariance.rows)))
+        terms = tuple(term.independent() for term in self.covariance.terms)
+        sd = np.sqrt(total_covariance(terms, Pairs.diagonal(self.covariance.rows)))
         scales = sparse.diags_array(sd, format="csr") @ inner.scales.sign()
-        return replace(inner, scales=scales.maximum(inner.scales))
+        return replace(inner, scales=scales.maximum(inner.scales), terms=terms)
 
     def inverse_diagonal(self) -> Array:
         solved = self.inner.solve(self.design)
@@ -214,10 +242,10 @@ class CentredFactor(Factor):
         terms = self.covariance.terms
         crosses = np.hstack(
             [
-                average.cross(terms[k], new)
+                part.cross(terms[k], new)
                 if terms[k].name in names
-                else np.zeros((len(new), average.width))
-                for k, average in self.covariance.averages.items()
+                else np.zeros((len(new), part.width))
+                for k, part in self.covariance.parts.items()
             ]
         )
         return crosses @ self.axes
