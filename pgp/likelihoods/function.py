@@ -1,5 +1,6 @@
 """A user's function from the predictor to a PyMC distribution, evaluated without a compiler."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -15,11 +16,15 @@ from pytensor.tensor.basic import MakeVector, ScalarFromTensor
 from pytensor.tensor.math import All
 
 from pgp.core.arrays import Array, Value, is_tensor, shape_of
+from pgp.core.limits import chunks
 from pgp.errors import InputError
 from pgp.likelihoods.base import Likelihood, require_rows
 
 _EXAMPLE = "lambda f: pm.ZeroInflatedPoisson.dist(psi, pm.math.exp(f))"
-_SIMULATIONS = 400
+_SIMULATIONS = 2000
+_KNOTS = 32
+_TAIL = np.geomspace(0.02, 300, 20)[:, None]  # of the draws' range
+_GAUSS = (1 + np.array([-1, 1])[:, None, None] / np.sqrt(3)) / 2
 _STABILISED = Mode("py", "fast_compile").including("stabilize", "inline_ofg_expansion")
 
 
@@ -111,14 +116,15 @@ class FromFunction(Likelihood):
         try:
             return self._evaluate("mean", np.zeros(predictor.shape[-1]), predictor)
         except NotImplementedError:
-            return self._average(lambda drawn: drawn, predictor)
+            rows = predictor.reshape(-1, predictor.shape[-1])
+            return np.reshape([self._integrated_mean(row) for row in rows], predictor.shape)
 
     def draw(self, predictor: Array, rng: np.random.Generator) -> Array:
         from pymc.pytensorf import reseed_rngs
 
-        compiled, generators = self.graphs.sampler(predictor.shape[-1])
+        rows = predictor.reshape(-1, predictor.shape[-1] if self.by_row else predictor.size)
+        compiled, generators = self.graphs.sampler(rows.shape[1])
         reseed_rngs(generators, int(rng.integers(2**62)))
-        rows = predictor.reshape(-1, predictor.shape[-1])
         return np.reshape([compiled(row, *self._values()) for row in rows], predictor.shape)
 
     def scales(self) -> list[Value]:
@@ -129,9 +135,30 @@ class FromFunction(Likelihood):
         sources[self.positive[index]] = factor * sources[self.positive[index]]
         return self.replace(sources=tuple(sources))
 
+    def _integrated_mean(self, predictor: Array) -> Array:
+        """The integral of 1 − cdf, between knots at draws of y, which fall on any atoms."""
+        knots = self._draws(predictor, _KNOTS, _generator(predictor)).astype(float)
+        low = knots.min(axis=0)
+        high = knots.max(axis=0)
+        steps = _TAIL * np.where(high > low, high - low, np.mean(high - low) or 1.0)
+        steps = np.ceil(steps) if self.discrete else steps
+        knots = np.sort(np.vstack([low - steps, knots, high + steps]), axis=0)
+        widths = np.diff(knots, axis=0)
+        points = knots[:-1] + _GAUSS * widths
+        try:
+            logs = self._evaluate("logcdf", np.floor(points) if self.discrete else points, predictor)
+        except NotImplementedError:
+            return self._average(lambda drawn: drawn, predictor)
+        return knots[0] - (widths * np.expm1(logs).mean(axis=0)).sum(axis=0)
+
     def _average(self, statistic: Callable[[Array], Array], predictor: Array) -> Array:
-        rng = np.random.default_rng(0)
-        return sum(statistic(self.draw(predictor, rng)) / _SIMULATIONS for _ in range(_SIMULATIONS))
+        rng = _generator(predictor)
+        counts = [part.stop - part.start for part in chunks(_SIMULATIONS, predictor.size)]
+        totals = (statistic(self._draws(predictor, n, rng)).sum(axis=0) for n in counts)
+        return sum(totals) / _SIMULATIONS
+
+    def _draws(self, predictor: Array, n: int, rng: np.random.Generator) -> Array:
+        return self.draw(np.broadcast_to(predictor, (n, *predictor.shape)), rng)
 
     def _evaluate(self, quantity: str, y: Array, predictor: Array) -> Array:
         y, predictor = np.broadcast_arrays(y, predictor)
@@ -153,6 +180,7 @@ class _Graphs:
         self.function = function
         self.sources = sources
         self._compiled: dict[tuple[str, int], Any] = {}
+        self._lacking: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Graphs, (self.function, self.sources)
@@ -162,13 +190,19 @@ class _Graphs:
         import pymc as pm
         from pymc.distributions.moments.means import mean
 
+        if quantity in self._lacking:
+            raise NotImplementedError(f"PyMC has no {quantity} for this distribution.")
         if (quantity, length) not in self._compiled:
             predictor, inputs, variable = self._detached(length)
             y = predictor.type()
-            if quantity == "mean":
-                result = mean(variable)
-            else:
-                result = getattr(pm, quantity)(variable, y.astype(variable.dtype))
+            try:
+                if quantity == "mean":
+                    result = mean(variable)
+                else:
+                    result = getattr(pm, quantity)(variable, y.astype(variable.dtype))
+            except NotImplementedError:
+                self._lacking.add(quantity)
+                raise
             batches = {vector: pt.tensor(shape=(None, length)) for vector in (y, predictor)}
             result = _checked_by_row(result) + pt.zeros_like(predictor)
             self._compiled[quantity, length] = pytensor.function(
@@ -196,6 +230,11 @@ class _Graphs:
         inputs = {source: source.type() for source in self.sources}
         variable = clone_replace(_call(self.function, predictor), inputs)
         return predictor, list(inputs.values()), variable
+
+
+def _generator(predictor: Array) -> np.random.Generator:
+    """Repeatable, but another for each posterior draw, so that its errors average out."""
+    return np.random.default_rng(zlib.crc32(predictor.tobytes()))
 
 
 def _is_scale(model: Any, source: Any) -> bool:
