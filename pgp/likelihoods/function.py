@@ -9,6 +9,7 @@ import pandas as pd
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
 from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
@@ -26,6 +27,8 @@ _KNOTS = 32
 _TAIL = np.geomspace(0.02, 300, 20)[:, None]  # of the draws' range
 _GAUSS = (1 + np.array([-1, 1])[:, None, None] / np.sqrt(3)) / 2
 _STABILISED = Mode("py", "fast_compile").including("stabilize", "inline_ofg_expansion")
+# Without these, rejection sampling, as in pm.Truncated, keeps room for 10,000 tries of each value.
+_DRAWING = Mode("py", "fast_compile").including("canonicalize", "scan_save_mem")
 
 
 def as_likelihood(value: Any) -> Likelihood:
@@ -124,8 +127,11 @@ class FromFunction(Likelihood):
 
         rows = predictor.reshape(-1, predictor.shape[-1] if self.by_row else predictor.size)
         compiled, generators = self.graphs.sampler(rows.shape[1])
-        reseed_rngs(generators, int(rng.integers(2**62)))
-        return np.reshape([compiled(row, *self._values()) for row in rows], predictor.shape)
+        drawn = []
+        for row in rows:
+            reseed_rngs(generators, int(rng.integers(2**62)))
+            drawn.append(compiled(row, *self._values()))
+        return np.reshape(drawn, predictor.shape)
 
     def scales(self) -> list[Value]:
         return [self.sources[k] for k in self.positive]
@@ -189,6 +195,7 @@ class _Graphs:
         """logp, logcdf or mean, as a function of matrices of y and predictors, and the sources."""
         import pymc as pm
         from pymc.distributions.moments.means import mean
+        from pymc.exceptions import UndefinedMomentException
 
         if quantity in self._lacking:
             raise NotImplementedError(f"PyMC has no {quantity} for this distribution.")
@@ -200,9 +207,13 @@ class _Graphs:
                     result = mean(variable)
                 else:
                     result = getattr(pm, quantity)(variable, y.astype(variable.dtype))
-            except NotImplementedError:
-                self._lacking.add(quantity)
-                raise
+            except (NotImplementedError, TypeError, UndefinedMomentException) as error:
+                if quantity == "logp":
+                    raise
+                if not isinstance(error, UndefinedMomentException) or variable.dtype.startswith("int"):
+                    self._lacking.add(quantity)  # some logcdfs take only scalars
+                    return self.formula(quantity, length)
+                result = pt.full_like(predictor, np.nan)  # as for a Cauchy
             batches = {vector: pt.tensor(shape=(None, length)) for vector in (y, predictor)}
             result = _checked_by_row(result) + pt.zeros_like(predictor)
             self._compiled[quantity, length] = pytensor.function(
@@ -215,12 +226,13 @@ class _Graphs:
 
     def sampler(self, length: int) -> tuple[Callable[..., Array], list[Any]]:
         """A function that draws y from a vector of predictors and the sources; its generators."""
-        from pymc.pytensorf import compile, find_rng_nodes
+        from pymc.pytensorf import find_rng_nodes
 
         if ("draw", length) not in self._compiled:
             predictor, inputs, variable = self._detached(length)
-            compiled = compile(
-                [predictor, *inputs], variable, mode=_STABILISED, on_unused_input="ignore"
+            variable = _inlined(variable)
+            compiled = pytensor.function(
+                [predictor, *inputs], variable, mode=_DRAWING, on_unused_input="ignore"
             )
             self._compiled["draw", length] = (compiled, find_rng_nodes([variable]))
         return self._compiled["draw", length]
@@ -235,6 +247,19 @@ class _Graphs:
 def _generator(predictor: Array) -> np.random.Generator:
     """Repeatable, but another for each posterior draw, so that its errors average out."""
     return np.random.default_rng(zlib.crc32(predictor.tobytes()))
+
+
+def _inlined(variable: Any) -> Any:
+    """The same draw with no inner graphs, which rewrites would not reach."""
+    while nested := [
+        ancestor.owner
+        for ancestor in ancestors([variable])
+        if ancestor.owner and isinstance(ancestor.owner.op, OpFromGraph)
+    ]:
+        node = nested[0]
+        inner = node.op.fgraph.bind(dict(zip(node.op.fgraph.inputs, node.inputs, strict=True)))
+        variable = clone_replace(variable, dict(zip(node.outputs, inner, strict=True)))
+    return variable
 
 
 def _is_scale(model: Any, source: Any) -> bool:
