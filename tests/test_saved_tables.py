@@ -56,7 +56,9 @@ INPUTS = {
     "nullable": pd.Series(ORDER, dtype="Float64"),
 }
 LABELS = {
-    **{name: column for name, column in INPUTS.items() if name != "half precision"},
+    # One of each way in which a column is stored, and each kind of object.
+    **{name: INPUTS[name] for name in ("zoned", "periods", "nullable", "Arrow date")},
+    **{name: column for name, column in INPUTS.items() if column.dtype == object},
     "long": pd.Series(ORDER) + LONG,
     "nullable long": pd.Series(ORDER, dtype="Int64") + LONG,
     "unsigned": pd.Series(ORDER, dtype="uint64") + 2**63,

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import saved_cases_2
 import saved_example
 import xarray as xr
 from helpers import trace
@@ -20,32 +22,37 @@ from saved_cases import CASES
 from saved_example import FUNCTIONS, NEW, TABLE
 
 import pgp
-from pgp import GP, bases, kernels
+from pgp import GP, bases, kernels, likelihoods
 from pgp.fits.storage.schema import SCHEMA
 
 FIXTURES = Path(__file__).parent / "fixtures"
 both_kinds = pytest.mark.parametrize("kind", ["observed", "latent"])
 
 
-@pytest.fixture
-def simple(tmp_path):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
     with pm.Model():
         f = GP("f", kernel=kernels.Matern32(pm.HalfNormal("ls"), on="z"))
         f.observe("y", TABLE, "y", 0.1)
         idata = trace(ls=[0.5, 1.0])
         idata["posterior"].attrs.update(settings={"a": 1}, flag=True, nothing=None)
         fit = pgp.posterior(idata)
-    fit.save(tmp_path / "fit.nc")
-    return fit, tmp_path / "fit.nc"
+    fit.save(path := tmp_path_factory.mktemp("original") / "fit.nc")
+    return fit, path
+
+
+@pytest.fixture
+def simple(original, tmp_path):
+    """A fit, and a copy of its file that a test may spoil."""
+    return original[0], Path(shutil.copy(original[1], tmp_path))
 
 
 # These are declared afresh with every class, so an attribute that the schema lacks fails here.
 @both_kinds
-def test_a_loaded_fit_gives_the_same_results_and_saves_again(kind, tmp_path):
+def test_a_loaded_fit_gives_the_same_results(kind, tmp_path):
     fit = saved_example.fit(kind)
-    fit.save(tmp_path / "first.nc")
-    pgp.load(tmp_path / "first.nc", FUNCTIONS).save(tmp_path / "second.nc")
-    loaded = pgp.load(tmp_path / "second.nc", FUNCTIONS)
+    fit.save(tmp_path / "fit.nc")
+    loaded = pgp.load(tmp_path / "fit.nc", FUNCTIONS)
     pd.testing.assert_frame_equal(loaded.summary(NEW), fit.summary(NEW))
     xr.testing.assert_allclose(loaded.predict(NEW, random_seed=0), fit.predict(NEW, random_seed=0))
 
@@ -57,10 +64,8 @@ def test_version_1_files_still_open(kind):
     assert_allclose(loaded.summary(NEW).to_numpy(), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["per_group", "means", "dates_and_labels", "dask_statistics"])
+@pytest.mark.parametrize("name", ["per_group", "means", "dates_and_labels"])
 def test_a_fit_gives_the_same_results_after_loading(name, tmp_path):
-    if name == "dask_statistics":
-        pytest.importorskip("dask.dataframe")
     case = CASES[name]
     fit = case.fit()
     fit.save(tmp_path / "fit.nc")
@@ -69,26 +74,55 @@ def test_a_fit_gives_the_same_results_after_loading(name, tmp_path):
         assert_allclose(results[key], expected, rtol=1e-10, err_msg=key)
 
 
-@pytest.mark.parametrize(
-    "declare",
-    [
-        lambda ls: kernels.Oscillator("3D", ls, 0.5, on="date"),
-        lambda ls: kernels.OnSphere(kernels.Matern32(ls), on=["z", "output"], radius=50.0),
-        lambda ls: kernels.ChangePoint(
-            kernels.Matern32(ls, on="z"), kernels.ExpQuad(2, on="z"), ls, 0.2
-        ),
-    ],
-)
-def test_kernels_that_version_1_lacked(declare, tmp_path):
+@pytest.mark.parametrize("name", saved_cases_2.CASES)
+def test_what_version_1_lacked_survives_saving_twice(name, tmp_path):
+    case = saved_cases_2.CASES[name]
+    fit = loaded = case.fit()
+    for _ in range(2):
+        loaded.save(tmp_path / "fit.nc")
+        loaded = pgp.load(tmp_path / "fit.nc", case.functions)
+    results = case.results(loaded)
+    for key, expected in case.results(fit).items():
+        assert_allclose(results[key], expected, rtol=1e-9, err_msg=key)
+    if fit._fit.site.data is not None:
+        trees = (own.leave_one_out(draws=1, random_seed=0) for own in (fit, loaded))
+        assert_allclose(*(tree["log_likelihood"]["y"] for tree in trees), rtol=1e-8)
+    assert loaded.check().stand_in == pytest.approx(fit.check().stand_in)
+
+
+def test_a_likelihood_is_passed_again_as_it_was_written_or_with_arguments(tmp_path):
     with pm.Model():
-        GP("f", kernel=declare(pm.HalfNormal("ls"))).observe("y", TABLE, "y", 0.1, solver="dense")
+        scale = pm.HalfNormal("scale")
+
+        def likelihood(f):
+            return pm.Laplace.dist(f, scale)
+
+        GP("f", kernel=kernels.Matern32(1, on="z")).observe("y", TABLE, "y", likelihood=likelihood)
+        fit = pgp.posterior(trace(scale=[0.5, 2.0], y_latent=[TABLE["y"]] * 2))
+    fit.save(path := tmp_path / "fit.nc")
+    expected = fit.predict(NEW, noise=True, random_seed=0)
+    for function in (likelihood, lambda f, scale: pm.Laplace.dist(f, scale)):
+        loaded = pgp.load(path, {"y.likelihood": function})
+        xr.testing.assert_allclose(loaded.predict(NEW, noise=True, random_seed=0), expected)
+    with pytest.raises(pgp.InputError, match=r"missing: \['y.likelihood'\]"):
+        pgp.load(path)
+    with pytest.raises(pgp.InputError, match="other values"):
+        pgp.load(path, {"y.likelihood": lambda f, scale: pm.Normal.dist(f, scale)})
+
+
+def test_a_bare_array_stands_for_the_same_column_after_loading(tmp_path):
+    with pm.Model():
+        f = GP("f", kernel=kernels.Matern32(pm.HalfNormal("ls"), on="z"))
+        (f + GP("effect", basis=bases.Indicator("id"))).observe("y", TABLE, "y", 0.1)
         fit = pgp.posterior(trace(ls=[0.5, 1.0]))
     fit.save(tmp_path / "fit.nc")
-    assert_allclose(pgp.load(tmp_path / "fit.nc").summary(NEW), fit.summary(NEW), rtol=1e-12)
+    loaded = pgp.load(tmp_path / "fit.nc")
+    assert_allclose(loaded.summary([0.7], component="f"), fit.summary([0.7], component="f"))
 
 
-def test_the_schema_has_every_public_kernel_and_basis():
-    public = {getattr(module, name) for module in (kernels, bases) for name in module.__all__}
+def test_the_schema_has_every_public_kernel_basis_and_likelihood():
+    modules = (kernels, bases, likelihoods)
+    public = {getattr(module, name) for module in modules for name in module.__all__}
     assert public - {entry.kind for entry in SCHEMA.values()} == {kernels.Kernel, bases.Basis}
 
 
@@ -153,30 +187,22 @@ def test_functions_take_the_variables_of_nested_models(tmp_path):
         pgp.load(tmp_path / "fit.nc", {"f.mean": lambda x, level, slope: level + slope * x})
 
 
-def test_a_new_process_predicts_without_the_model_and_arviz_opens_the_file(simple):
+def test_arviz_opens_the_file_and_unused_columns_are_kept(simple):
     fit, path = simple
-    predicted = f"pgp.load({str(path)!r}).summary([0.7])['mean'][0]"
-    code = f"import pgp, sys; print({predicted}, 'pymc' in sys.modules)"
-    mean, imported = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
-    assert_allclose(float(mean), fit.summary([0.7])["mean"][0])
-    assert imported == "False"
     assert_allclose(az.from_netcdf(path)["posterior"]["ls"], [[0.5, 1.0]])
     by_group = [f.leave_one_out("id")["log_likelihood"]["y"] for f in (fit, pgp.load(path))]
     xr.testing.assert_allclose(*by_group)
 
 
 def test_functions_must_be_passed_again_and_be_the_same():
-    path = FIXTURES / "version_1_observed.nc"
-    with pytest.raises(pgp.InputError, match=r"missing: \['own.basis'\]"):
-        pgp.load(path, {key: fn for key, fn in FUNCTIONS.items() if key != "own.basis"})
-    for change in (
-        {"own.basis": [np.cos, np.sin]},
-        {"trend.mean": lambda x, level: level + x["z"]},
-    ):
+    with pytest.raises(pgp.InputError, match=r"missing: \['sampled.mean'\]"):
+        pgp.load(FIXTURES / "version_1" / "means.nc", {"fixed.mean": np.square})
+    for name, change in {
+        "explicit_bases": {"functions.basis": [np.cos, lambda x, ls: x * ls]},
+        "means": {"sampled.mean": lambda x, sd: sd + x["shift"] + x},
+    }.items():
         with pytest.raises(pgp.InputError, match="other values"):
-            pgp.load(path, FUNCTIONS | change)
+            pgp.load(FIXTURES / "version_1" / f"{name}.nc", CASES[name].functions | change)
 
 
 FULL_DISK = """
@@ -190,17 +216,18 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
 try:
     fit.save(sys.argv[1])
 except OSError as error:
-    print(errno.errorcode[error.errno], fit.summary([0.7])["mean"][0])
+    print(errno.errorcode[error.errno], fit.summary([0.7])["mean"][0], "pymc" in sys.modules)
 """
 
 
-def test_a_full_disk_raises_and_leaves_the_old_file_and_the_fit(simple, tmp_path_factory):
+def test_a_new_process_needs_no_pymc_and_survives_a_full_disk(simple, tmp_path_factory):
     pytest.importorskip("resource")
     fit, path = simple
     before = path.read_bytes()
     command = [sys.executable, "-c", FULL_DISK, path, tmp_path_factory.mktemp("spare") / "fit.nc"]
-    code, mean = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert code == "EFBIG"
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code, mean, imported = printed.split()
+    assert (code, imported) == ("EFBIG", "False")
     assert_allclose(float(mean), fit.summary([0.7])["mean"][0])
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]

@@ -147,5 +147,6 @@ def _not_in_schema(kind: type) -> InputError:
     reason = f", and as a {parent.__name__} it might give other values" if parent else ""
     return InputError(
         f"A {kind.__name__} cannot be saved: a file holds no code{reason}. Write formulas of your "
-        "own with kernels.Custom or bases.Functions, or save the trace alone with idata.to_netcdf."
+        "own with kernels.Custom, bases.Functions or a function as the likelihood, or save the "
+        "trace alone with idata.to_netcdf."
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from pgp.core.arrays import Array, shape_of
 from pgp.core.limits import require_memory
+from pgp.core.progress import tracked
 from pgp.errors import InputError
 from pgp.fits.fit import Fit
 from pgp.fits.storage import groups, netcdf, sites
@@ -60,7 +61,8 @@ def load(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Fit:
         ) from error
     except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError) as error:
         raise InputError(f"The GP in {path} is damaged ({error!r}). Save the fit again.") from error
-    fit = sites.from_record(record, Trace(idata, stored=decoder.draws | supplied.draws))
+    site = sites.from_record(record)  # calls a likelihood's function, which may add to the draws
+    fit = Fit(site, Trace(idata, stored=decoder.draws | supplied.draws))
     require_same_functions(record.fingerprints, sites.fingerprints(fit))
     return fit
 
@@ -73,7 +75,7 @@ def _draws(trace: Trace, names: Mapping[Any, str]) -> dict[str, Array]:
     # They are held twice: as arrays, and in the file's bytes.
     require_memory(2 * sum(map(math.prod, shapes)), "Saving this fit", "Thin the trace first.")
     arrays = [np.empty(shape) for shape in shapes]
-    for draw in trace.positions() if tensors else ():
+    for draw in tracked(trace.positions() if tensors else [], "Saving"):
         for array, value in zip(arrays, trace.evaluate(tensors, draw), strict=True):
             array[draw] = value
     return dict(zip(names.values(), arrays, strict=True))

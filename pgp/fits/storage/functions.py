@@ -6,15 +6,18 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
+import pytensor
 import xarray as xr
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 
-from pgp.core.arrays import Array
+from pgp.core.arrays import Array, is_tensor
 from pgp.core.tree import walk
 from pgp.errors import InputError
+from pgp.fits.storage import likelihoods
 from pgp.fits.storage.records import Fingerprints
 from pgp.inputs import Pairs, Rows
-from pgp.parameters.binding import Bind
+from pgp.parameters.binding import Bind, is_random
 from pgp.parameters.functions import Function
 from pgp.terms import Component
 
@@ -49,7 +52,21 @@ class Supplied:
 
     def function(self, key: str, position: int, role: str) -> Function:
         """One of the functions, as a declaration holds it."""
-        return Function(self._with_variables(self._functions[key][position]), role)
+        function = self._with_variables(self._functions[key][position])
+        if role == likelihoods.ROLE and callable(function):
+            function = update_wrapper(partial(self._detached, function), function)
+        return Function(function, role)
+
+    def _detached(self, function: Callable[..., Any], predictor: Any) -> Any:
+        """The function's distribution, with placeholders for variables that it closes over."""
+        result = function(predictor)
+        closed = [
+            variable
+            for variable in (ancestors([result]) if is_tensor(result) else ())
+            if is_random(variable) and variable.name in self._posterior.data_vars
+        ]
+        placeholders = {v: self._tensor(v.name).astype(v.dtype) for v in closed}
+        return graph_replace(result, placeholders) if closed else result
 
     def _with_variables(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Fill the arguments, after the first, that are named like posterior variables."""
@@ -82,7 +99,9 @@ class Supplied:
     def _tensor(self, name: str) -> Any:
         if name not in self._tensors:
             draws = self._posterior[name].transpose("chain", "draw", ...).to_numpy()
-            self._tensors[name] = pt.tensor(name=name, dtype="float64", shape=draws.shape[2:])
+            first = np.array(draws[0, 0], dtype="float64" if draws.dtype.kind == "f" else None)
+            # Shared, since that is how a likelihood's function is searched for its variables.
+            self._tensors[name] = pytensor.shared(first, name=name, shape=first.shape)
             self.draws[self._tensors[name]] = draws
         return self._tensors[name]
 
@@ -92,7 +111,7 @@ def component_fingerprints(
 ) -> Fingerprints:
     """For each component with functions: its mean, then each term's features or covariance."""
     positions = np.linspace(0, len(table) - 1, _CHECKED_ROWS)
-    rows = table.take(np.unique(positions.astype(int)))
+    rows = table.take(np.unique(positions.astype(int))).plain()
     found = []
     for component in components:
         if any(isinstance(node, Function) for node in walk(component)):

@@ -1,17 +1,21 @@
 """Sampled values in the order of the table's rows, so that a file depends on no structure."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from pgp.core.arrays import Value, ndim
-from pgp.covariance.base import Structure
+from pgp.covariance.base import Covariance, Structure
 from pgp.covariance.kronecker import Kronecker
 from pgp.covariance.low_rank import Features
 from pgp.covariance.sum_to_zero import Support
+from pgp.errors import InputError
+from pgp.fits.solvers import solver_of
 from pgp.fits.storage.records import SampledRecord
+from pgp.fits.storage.tables import solver_from, solver_record
 from pgp.inputs import Rows
-from pgp.plan.planner import Planner
+from pgp.plan.planner import Planner, Solver
 from pgp.plan.sites import Latent
 from pgp.terms import Term
 
@@ -23,17 +27,19 @@ def sampled_record(latent: Latent, terms: Sequence[Term]) -> SampledRecord:
     positions = tuple(tokens.index(term.token) for term in covariance.terms)
     if isinstance(covariance, Features):
         weights = latent.values.reshape((covariance.groups, covariance.functions))
-        return SampledRecord("weights", positions, weights, np.zeros(0))
+        return SampledRecord("weights", positions, weights, np.zeros(0), "auto")
 
     def by_row(values: Value) -> Value:
         reordered = isinstance(covariance, Structure) and ndim(values)
         return values[covariance.cells.of_row] if reordered else values
 
     assert latent.nuggets is not None
+    values = by_row(latent.values)
     if isinstance(covariance, Kronecker):
-        return SampledRecord("grid values", positions, by_row(latent.values), latent.nuggets)
+        return SampledRecord("grid values", positions, values, latent.nuggets, "kronecker")
     form = "centred values" if any(term.centred for term in covariance.terms) else "values"
-    return SampledRecord(form, positions, by_row(latent.values), by_row(latent.nuggets))
+    solver = solver_record(solver_of(covariance))
+    return SampledRecord(form, positions, values, by_row(latent.nuggets), solver)
 
 
 def latent_of(record: SampledRecord, terms: Sequence[Term], rows: Rows) -> Latent:
@@ -49,10 +55,19 @@ def latent_of(record: SampledRecord, terms: Sequence[Term], rows: Rows) -> Laten
         (grid,) = Planner(own, rows, np.zeros(len(rows)), "kronecker").whole().latents
         assert isinstance(grid, Structure)
         return Latent(grid, record.values[grid.cells.first], record.nuggets, before_centring)
-    (covariance,) = Planner(own, rows, None).whole().latents
+    (covariance,) = _whole(own, rows, solver_from(record.solver)).latents
 
     def by_cell(values: Value) -> Value:
         reordered = isinstance(covariance, Structure) and ndim(values)
         return values[covariance.cells.first] if reordered else values
 
     return Latent(covariance, by_cell(record.values), by_cell(record.nuggets), before_centring)
+
+
+def _whole(terms: Sequence[Term], rows: Rows, solver: Solver) -> Covariance:
+    """Exact solvers all agree, so another serves if this one no longer applies."""
+    if not isinstance(solver, str):
+        return Planner(terms, rows, None, solver).whole()
+    with suppress(InputError):
+        return Planner(terms, rows, None, solver).whole()
+    return Planner(terms, rows, None).whole()

@@ -1,9 +1,12 @@
 """The netCDF file: the trace's groups, and a group `pgp` with a description and its arrays."""
 
 import os
+import sys
 import uuid
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -34,7 +37,8 @@ def write(
     }
     own = xr.Dataset(variables, attrs={"format_version": version, "description": description})
     # HDF5 ends the process when a write to disk fails, so it only ever writes to memory.
-    content = xr.DataTree.from_dict({**groups, GROUP: own}).to_netcdf(engine="h5netcdf")
+    with _local_locks():
+        content = xr.DataTree.from_dict({**groups, GROUP: own}).to_netcdf(engine="h5netcdf")
     temporary = Path(path).with_name(f".pgp-{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as file:
@@ -68,3 +72,9 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, xr.Dataset], int, str,
         )
     arrays = {str(name): values.to_numpy() for name, values in own.data_vars.items()}
     return groups, int(version), own.attrs.get("description", ""), arrays
+
+
+def _local_locks() -> AbstractContextManager[Any]:
+    """With a Dask client running, xarray would ask the cluster to lock a file that has no name."""
+    dask = sys.modules.get("dask")
+    return dask.config.set(scheduler="synchronous") if dask else nullcontext()

@@ -7,6 +7,7 @@ import pandas as pd
 
 from pgp.core.arrays import Array, Value
 from pgp.inputs import Key
+from pgp.parameters.functions import Function
 from pgp.terms import Component
 
 type Fingerprints = tuple[tuple[str, Array], ...]
@@ -25,6 +26,19 @@ class TableRecord:
     aside: tuple[Key, ...]
     alias: str | None
     used: tuple[Key, ...]
+    slopes: tuple[tuple[Key, Any], ...]
+    """Pairs of a column and the rows that are slopes by it: True for all, or a flag for each."""
+    widths: tuple[tuple[Key, Array], ...]
+    """Pairs of a column and the length over which each row averages along it."""
+
+
+@dataclass(frozen=True)
+class InducingRecord:
+    """Inducing points, or their number and the lengths that they were chosen by."""
+
+    points: int | TableRecord
+    method: str
+    scales: tuple[float, ...] | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,16 @@ class SampledRecord:
     terms: tuple[int, ...]
     values: Value
     nuggets: Value
+    solver: Any
+
+
+@dataclass(frozen=True)
+class FunctionLikelihoodRecord:
+    """A user's function from the predictor to a distribution."""
+
+    function: Function
+    scales: tuple[Value, ...]
+    """The variables whose powers the stand-in's variances follow."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +89,7 @@ class ObservedRecord(FitRecord):
     offset: Any
     solver: Any
     statistics: StatisticsRecord | None
+    nu: Any
 
 
 @dataclass(frozen=True)
@@ -72,6 +97,17 @@ class LatentRecord(FitRecord):
     """A fit with F sampled."""
 
     sampled: tuple[SampledRecord, ...]
+
+
+@dataclass(frozen=True)
+class LikelihoodRecord(LatentRecord):
+    """A fit with F sampled, and y given F."""
+
+    y: Array
+    offset: Any
+    likelihood: Any
+    solver: Any
+    stand_in: Any
 
 
 @dataclass(frozen=True)

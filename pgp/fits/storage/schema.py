@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pgp import bases, kernels
+from pgp import bases, kernels, likelihoods
 from pgp.bases.base import Expanded, Induced
+from pgp.covariance.vecchia import Vecchia
 from pgp.fits.storage import records
 from pgp.kernels.base import Product, Sum
+from pgp.model.stand_in import StandIn
 from pgp.parameters.values import PerGroup
 from pgp.plan.observations import Column
 from pgp.terms import Component
@@ -84,6 +86,18 @@ SCHEMA: dict[str, Entry] = {
     "bases.Harmonic": _entry(bases.Harmonic, "kernel", "m", "tol"),
     "bases.RandomFourier": _entry(bases.RandomFourier, "kernel", "m", "random_seed", "tol"),
     "bases.Nystrom": _entry(bases.Nystrom, "kernel", "points", "kinds", "columns", "tol"),
+    "likelihoods.Poisson": _entry(likelihoods.Poisson, "labels"),
+    "likelihoods.NegativeBinomial": _entry(likelihoods.NegativeBinomial, "alpha", "labels"),
+    "likelihoods.Gamma": _entry(likelihoods.Gamma, "shape", "labels"),
+    "likelihoods.Bernoulli": _entry(likelihoods.Bernoulli, "link", "labels"),
+    "likelihoods.Binomial": _entry(likelihoods.Binomial, "n", "link", "labels"),
+    "likelihoods.Beta": _entry(likelihoods.Beta, "precision", "link", "labels"),
+    "likelihoods.StudentT": _entry(likelihoods.StudentT, "nu", "sigma", "labels"),
+    "likelihoods.Ordinal": _entry(likelihoods.Ordinal, "cutpoints", "labels"),
+    "likelihood function": _entry(records.FunctionLikelihoodRecord, "function", "scales"),
+    "stand-in": _entry(StandIn, "pseudo", "noise", "predictor", "powers"),
+    "Vecchia": _entry(Vecchia, "neighbours", "scales"),
+    "Inducing": _entry(records.InducingRecord, "points", "method", "scales"),
     "sum": _entry(Sum, operands="parts"),
     "product": _entry(Product, operands="parts"),
     "basis of": _entry(Expanded, kernel="inner"),
@@ -92,14 +106,22 @@ SCHEMA: dict[str, Entry] = {
     "from column": _entry(Column, "key"),
     "component": _entry(Component, "name", "kernel", "mean", "by", "sum_to_zero"),
     "observed": _entry(
-        records.ObservedRecord, *_FIT, "y", "sigma", "offset", "solver", "statistics"
-    ),
+        records.ObservedRecord, *_FIT, "y", "sigma", "offset", "solver", "statistics", "nu"
+    ).defaulting(nu=None),
     "latent": _entry(records.LatentRecord, *_FIT, "sampled"),
+    "with likelihood": _entry(
+        records.LikelihoodRecord,
+        *_FIT,
+        *("sampled", "y", "offset", "likelihood", "solver", "stand_in"),
+    ),
     "table": _entry(
         records.TableRecord,
         *("keys", "columns", "index", "named", "response", "aside", "alias", "used"),
-    ),
+        *("slopes", "widths"),
+    ).defaulting(slopes=(), widths=()),
     "statistics": _entry(records.StatisticsRecord, "triangle", "rows", "logdet"),
-    "sampled": _entry(records.SampledRecord, "form", "terms", "values", "nuggets"),
+    "sampled": _entry(
+        records.SampledRecord, "form", "terms", "values", "nuggets", "solver"
+    ).defaulting(solver="auto"),
     "trace group": _entry(records.GroupChanges, "path", "names", "indexes"),
 }
