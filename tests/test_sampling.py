@@ -15,7 +15,7 @@ from scipy import stats
 from test_conformance import observed_model
 
 import pgp
-from pgp import GP, bases, kernels
+from pgp import GP, bases, kernels, likelihoods
 
 QUIET = {"random_seed": 0, "progressbar": False}
 
@@ -202,6 +202,26 @@ def test_simulation_based_calibration(models, name):
     assert report.passed, report
     az.plot_ecdf_pit(report.ranks)
     plt.close("all")
+
+
+def test_calibration_with_a_likelihood_and_an_initval():
+    """The declared counts are far above the prior's, so their stand-in would suit no data set."""
+    with pm.Model() as model:
+        kernel = kernels.Matern32(
+            pm.LogNormal("ls", 1, 0.5, initval=3.0), pm.LogNormal("sd", 0, 0.3)
+        )
+        f = GP("f", kernel=kernel, mean=1.0)
+        f.observe("y", X, np.full(len(X), 900), likelihood=likelihoods.Poisson())
+    report = pgp.calibrate(model, 60, draws=150, tune=150, **QUIET)
+    assert report.passed and list(report.table.index) == ["ls", "sd", "y_latent"], report
+    assert model.rvs_to_initial_values[model["ls"]] == 3.0
+
+
+def test_calibration_needs_proper_priors():
+    with pm.Model() as model:
+        GP("f", kernel=kernels.ExpQuad(pm.HalfFlat("ls"))).observe("y", X, Y, 1.0)
+    with pytest.raises(pgp.InputError, match="Use proper priors"):
+        pgp.calibrate(model)
 
 
 def test_calibration_catches_a_variance_used_as_an_sd(models):

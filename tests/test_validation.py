@@ -1,5 +1,7 @@
 """`validate` passes right conditionals, fails wrong ones, and doubts short chains."""
 
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,13 +9,20 @@ import pymc as pm
 import pytest
 from cases import CASES, NEW, THETA
 from helpers import trace
+from saved_cases_2 import CASES as SAVED
 from test_conformance import observed_model
 from test_hard_cases import LINE, X, Y
 
 import pgp
-from pgp import GP, kernels
+from pgp import GP, kernels, likelihoods
+from pgp.conditional.latent import KnownValues
+from pgp.covariance.base import Covariance
+from pgp.covariance.state_space import StateSpace
+from pgp.plan.regression import System
 
-F, AT = GP("f", kernel=kernels.Matern52(0.7), mean=0.3), [0.5, 1.5, 1.7, 4.0]
+F = GP("f", kernel=kernels.Matern52(0.7), mean=0.3)
+AT = [0.5, 1.5, 1.7, 4.0]
+SHORT = {"draws": 900, "random_seed": 0}
 
 
 @pytest.mark.parametrize(
@@ -70,8 +79,89 @@ def test_short_chains_are_inconclusive():
     )
 
 
-def test_a_latent_fit_can_be_validated():
+def test_slopes_averages_and_a_student_t_process(monkeypatch):
+    rows = [X, pgp.Slope([1.0]), pgp.Average([0.2, 2.0], [1.0, 2.5])]
     with pm.Model():
-        F.latent("F", X)
-        fit = pgp.posterior(trace(f_whitened=np.random.default_rng(0).normal(size=(20, 5))))
-    assert fit.validate(random_seed=0).passed
+        F.observe("y", rows, [4 * Y, [3.0], [2.0, 1.0]], 0.2, nu=pm.Exponential("nu", 1))
+        fit = pgp.posterior(trace(nu=[4.0]))
+    new = [AT[2:], pgp.Slope([0.5]), pgp.Average([1.0], [4.0])]
+    report = fit.validate(new, random_seed=0)
+    assert report.passed, report
+    monkeypatch.setattr(System, "mixing_draws", lambda *_: np.ones(1))  # as if it were Gaussian
+    assert fit.validate(new, random_seed=0).verdict == "fail"
+
+
+@pytest.mark.parametrize("name", ["vecchia", "inducing_points"])
+def test_an_approximate_solver_is_tested_where_it_is_exact(name):
+    report = SAVED[name].fit().validate(random_seed=0)
+    assert report.passed and name[:7] in report.notes[0] and "check()" in report.notes[1], report
+
+
+def test_the_naive_sampler_gives_the_moments_from_quadrature():
+    x = [0, 0.5, 1.25]
+    f = GP("f", kernel=kernels.Matern52(0.7))
+    report = pgp.validate(f, x, [0, 2, 5], x, likelihood=likelihoods.Poisson(), **SHORT)
+    assert report.passed, report
+    table = report.table[:6]
+    right = [-0.375, 0.346, 1.228, 0.675**2, 0.571**2, 0.463**2]
+    for side in ("mcmc", "analytic"):
+        assert (abs(table[side] - right) < 4 * table["mcse"]).all()
+
+
+@pytest.mark.parametrize("name", ["poisson_by_group", "likelihood_function"])
+def test_a_saved_fit_with_a_likelihood_passes(name):
+    fit = pgp.load(Path(__file__).parent / f"fixtures/version_2/{name}.nc", SAVED[name].functions)
+    report = fit.validate(rows=12, **SHORT)
+    assert report.passed, report
+
+
+def test_a_stand_in_that_is_not_corrected_for_fails(monkeypatch):
+    right = Covariance.reparameterise
+
+    def uncorrected(self, pseudo, noise, white):
+        return replace(right(self, pseudo, noise, white), log_density=-0.5 * (white**2).sum())
+
+    monkeypatch.setattr(Covariance, "reparameterise", uncorrected)
+    f = GP("f", kernel=kernels.Matern32(0.7))
+    report = pgp.validate(f, X, [0, 2, 5, 1, 3], AT, likelihood=likelihoods.Poisson(), **SHORT)
+    assert report.verdict == "fail", report
+
+
+@pytest.fixture(scope="module")
+def latent_fit():
+    with pm.Model():
+        slope = pm.Normal("slope")
+        f = GP("f", kernel=kernels.Matern52(0.7), mean=lambda x: slope * x)
+        f.latent("F", X, solver="state_space")
+        white = np.random.default_rng(0).normal(size=(20, 5))
+        return pgp.posterior(trace(f_whitened=white, slope=np.ones(20)))
+
+
+def test_a_latent_fit_passes(latent_fit):
+    report = latent_fit.validate(AT, **SHORT)
+    assert report.passed and "state_space" in report.notes[0], report
+
+
+def test_a_wrong_root_fails(latent_fit, monkeypatch):
+    right = StateSpace.root_times
+    monkeypatch.setattr(StateSpace, "root_times", lambda self, white: right(self, 0.6 * white))
+    assert latent_fit.validate(AT, **SHORT).verdict == "fail"
+
+
+def test_a_prediction_without_its_spread_fails(monkeypatch):
+    monkeypatch.setattr(KnownValues, "draw", lambda self, *a: {"f": self.mean(*a[:2])})
+    assert pgp.validate(F, X, Y, AT, 0.3, latent=True, **SHORT).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"latent": True}, "sigma > 0"),
+        ({"sigma": 0.1, "likelihood": likelihoods.Poisson()}, "Leave out sigma"),
+        ({"likelihood": likelihoods.Poisson()}, "whole numbers"),
+        ({"likelihood": likelihoods.StudentT(4, pm.HalfNormal.dist())}, "Posterior.validate"),
+    ],
+)
+def test_what_cannot_be_validated(options, message):
+    with pytest.raises(pgp.InputError, match=message):
+        pgp.validate(F, X, Y, AT, **options)

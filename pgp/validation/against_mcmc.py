@@ -1,24 +1,39 @@
 """The two ways into validation: from a GP and its data, and from a fit."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pgp.conditional.gaussian import Gaussian
-from pgp.core.arrays import Array, take
 from pgp.core.tree import tensors_in
+from pgp.errors import InputError
 from pgp.fits.fit import Fit
-from pgp.fits.trace import Draw
+from pgp.fits.solvers import solver_of
 from pgp.inputs import Rows
+from pgp.inputs.functionals import read_rows
 from pgp.inputs.rows import Replaced
-from pgp.plan.observations import Observations
+from pgp.likelihoods.base import Likelihood
+from pgp.likelihoods.function import FromFunction
+from pgp.parameters.values import count, flag
+from pgp.plan.planner import Planner, Solver, root_of
 from pgp.plan.regression import Regression
-from pgp.plan.sites import ObservedSite
-from pgp.process import GP
-from pgp.terms import Component
-from pgp.validation.comparison import Validation, compare
+from pgp.plan.responses import likelihood_at, read_responses
+from pgp.plan.sites import LatentSite, ObservedSite
+from pgp.process import GP, components_of
+from pgp.validation.comparison import Moments, Validation, compare
+from pgp.validation.naive import NaiveModel
+from pgp.validation.nuts import Sampler
+from pgp.validation.replica import Replica, likelihood_on
+from pgp.validation.subsample import central_draw, sample_data, sampled_rows
 
 _DEFAULT_POINTS = 12
+_ROWS = 400
+_FEW_ROWS = 50  # where F is sampled, or an approximation is made exact
+_THINNING = 3  # for chains that evaluate a PyTensor graph at each step
 
 
 def validate(
@@ -28,14 +43,17 @@ def validate(
     x_new: Any,
     sigma: Any = 0.0,
     *,
+    likelihood: Any = None,
+    latent: bool = False,
     against: Any = None,
     random_seed: Any = None,
     draws: int = 1500,
+    progressbar: bool = True,
 ) -> Validation:
-    """Test an analytic conditional against NUTS on the latent model.
+    """Test pgp's posterior of F against NUTS on a naive model.
 
-    The sampler works on the weights of a basis, or on the joint values of a kernel, and uses none
-    of the conditioning code. With ``sigma=0`` it holds the observed values fixed.
+    The naive model has the weights of a basis, or the joint values of a kernel, and uses none of
+    pgp's solvers or conditioning. With ``sigma=0`` it holds the observed values fixed.
 
     Parameters
     ----------
@@ -45,100 +63,194 @@ def validate(
         The data, as for `GP.condition`.
     x_new
         Where the means, variances and covariances are compared.
+    likelihood : optional
+        As for `GP.observe`, with fixed parameters. pgp's own model is then sampled too, and its
+        predictions are what is tested. Keep to some dozens of rows.
+    latent : bool
+        Test `GP.latent` in that way, with Gaussian noise of sd `sigma`.
     against : optional
-        Any object with ``mean(x_new)`` and ``cov(x_new)``. By default, f's own conditional.
+        Any object with ``mean(x_new)`` and ``cov(x_new)``, to test in place of pgp's answer.
     random_seed : int or numpy.random.Generator, optional
         Seeds the sampler.
     draws : int
         Draws in each of four chains. Four times as many halve the error that can be detected.
+        pgp's own model takes a third as many.
+    progressbar : bool
+        Show progress if the work is long.
     """
-    own = f.condition(x, y, sigma)  # also makes the checks on the data
-    regression = own._regression
-    claimed = own if against is None else against
-    regression.require_rows("Validation")
-    new = regression.rows.like(x_new)
-    return compare(regression, new, claimed.mean(x_new), claimed.cov(x_new), draws, random_seed)
-
-
-def validate_fit(fit: Fit, x_new: Any, rows: int, draws: int, random_seed: Any) -> Validation:
-    """Validate the conditional of a central posterior draw, on at most `rows` rows."""
-    draw = central_draw(fit)
-    regression = sample_regression(fit, draw, rows)
-    new = _between(regression) if x_new is None else regression.rows.like(x_new)
-    gaussian = Gaussian(regression)
-    names = [component.name for component in regression.components]
-    data = (
-        "rows"
-        if isinstance(fit.site, ObservedSite)
-        else "fitted values, with their posterior sd as noise"
-    )
-    note = (
-        f"Checked the {gaussian.layout.name} solver with the values of chain {draw[0]}, draw "
-        f"{draw[1]}, on {len(regression.rows):,} of the {len(fit.table):,} {data}."
-    )
-    claimed = gaussian.mean(new, names), gaussian.covariance(new, names, names)
-    return compare(regression, new, *claimed, draws, random_seed, [note])
-
-
-def central_draw(fit: Fit) -> Draw:
-    """The draw whose hyperparameters are nearest their medians, among a hundred."""
-    draws, tensors = fit.trace.about(100), tensors_in(fit.components)
-    if not tensors:
-        return draws[-1]
-    values = np.array(
-        [np.concatenate([np.ravel(v) for v in fit.trace.evaluate(tensors, d)]) for d in draws]
-    )
-    ranks = values.argsort(axis=0).argsort(axis=0)
-    return draws[int(np.abs(ranks - len(draws) / 2).sum(axis=1).argmin())]
-
-
-def sample_regression(
-    fit: Fit, draw: Draw, most: int, components: tuple[Component, ...] | None = None
-) -> Regression:
-    """One draw's Gaussian regression on a sample of the rows.
-
-    A latent GP has no Gaussian data, so its fitted values stand in, as uncertain as they are.
-    """
-    site, size, bind = fit.site, len(fit.table), fit.trace.bind(draw)
-    kept = np.sort(
-        np.random.default_rng(0).permutation(size)[:most]
-    )  # a stride could alias a season
-    if isinstance(site, ObservedSite):
-        site.regression.require_rows("This check")
-        data = bind(site.data)
-        y, sigma, offset = data.y, data.noise_sd(), data.offsets()
+    sampler = Sampler(count(draws, "draws", 4), np.random.default_rng(random_seed), progressbar)
+    if likelihood is not None and (flag(latent, "latent") or np.any(sigma != 0)):
+        raise InputError("A likelihood has its own noise and model. Leave out sigma and latent=.")
+    if likelihood is None:
+        conditional = f.condition(x, y, sigma)  # also makes the checks on the data
+        regression = conditional._regression
+        regression.require_rows("Validation")
     else:
-        y, sigma = _fitted_values(fit)
-        offset = 0.0
-    values = {"y": y[kept], "sigma": take(sigma, kept), "offset": take(offset, kept)}
-    table = fit.table.keep(kept)
-    table.used = dict(fit.table.used)
-    data = Observations(table=table, kept=None, **values)
-    regression = Regression(bind(components or fit.components), data)
-    if isinstance(site, ObservedSite) and components is None:
-        same = Regression(regression.components, data, _solver_of(site))
-        regression = same if same.planner.applies() else regression
-    return regression
+        regression, likelihood = _with_likelihood(f, x, y, likelihood)
+    new = _new_rows(regression, x_new)
+    claimed: Moments | Replica
+    if against is not None:
+        claimed = Moments.checked(against.mean(x_new), against.cov(x_new), len(new))
+    elif likelihood is not None:
+        claimed = Replica.of_likelihood(regression, likelihood)
+    elif flag(latent, "latent"):
+        if regression.planner.noise_free:
+            raise InputError("latent cannot be given noise-free data. Use sigma > 0.")
+        solvers = dict.fromkeys(f.components, "auto")
+        claimed = Replica.of_latent(regression, solvers, dict.fromkeys(f.components, False))
+    else:
+        claimed = Moments(conditional.mean(x_new), conditional.cov(x_new))
+    return _run(regression, likelihood, new, claimed, sampler)
 
 
-def _solver_of(site: ObservedSite) -> str:
-    """The structure that the fit used, if it is exact."""
-    regression = site.regression
-    return regression.planner.covariance.name if isinstance(regression.solver, str) else "auto"
+def validate_fit(
+    fit: Fit, x_new: Any, rows: int | None, draws: int, random_seed: Any, progressbar: bool = True
+) -> Validation:
+    """Validate the model of a central posterior draw, on at most `rows` rows."""
+    sampler = Sampler(count(draws, "draws", 4), np.random.default_rng(random_seed), progressbar)
+    site = fit.site
+    draw = central_draw(fit)
+    bind = fit.trace.bind(draw)
+    approximate = any(not isinstance(solver, str) for solver in _solvers(fit))
+    holds_rows = isinstance(fit.likelihood, FromFunction) and fit.likelihood.by_row
+    if rows is None:
+        rows = _ROWS if isinstance(site, ObservedSite) and not approximate else _FEW_ROWS
+        rows = _ROWS if holds_rows else rows
+    kept = sampled_rows(fit, count(rows, "rows"))
+    regression = Regression(bind(fit.components), sample_data(fit, draw, kept))
+    new = _new_rows(regression, x_new)
+    likelihood = None
+    claimed: Moments | Replica
+    if isinstance(site, ObservedSite):
+        regression = _solved_alike(regression, _solvers(fit)[0], regression.data.precisions())
+        gaussian = Gaussian(regression)
+        claimed = _moments(gaussian, new, sampler.rng)
+        route = f"the {gaussian.layout.name} solver"
+    elif site.likelihood is None:
+        claimed = _latent_replica(fit, site, regression)
+        route = f"latent's roots ({_names(claimed)}) and predictions"
+    else:
+        if len(kept) < len(fit.table) and holds_rows:
+            raise InputError(
+                "The likelihood's function holds a value for each row, so it cannot be validated "
+                f"on a sample of them. Pass rows={len(fit.table)}, which will be slow."
+            )
+        bound = likelihood_at(bind(site.likelihood), fit.table)
+        likelihood = likelihood_on(site.likelihood, bound, kept)
+        regression = _solved_alike(regression, _solvers(fit)[0], None)
+        claimed = Replica.of_likelihood(regression, likelihood)
+        route = f"the sampling ({_names(claimed)}) and predictions under {site.likelihood!r}"
+    data = "fitted values, with their posterior sd as noise" if site.data is None else "rows"
+    notes = [
+        f"Checked {route} with the values of chain {draw[0]}, draw {draw[1]}, on {len(kept):,} of "
+        f"the {len(fit.table):,} {data}."
+    ]
+    if approximate:
+        notes.append(
+            "Every row served as a neighbour or an inducing point, which is exact. check() gives "
+            "the error of the approximation itself."
+        )
+    return _run(regression, likelihood, new, claimed, sampler, notes)
 
 
-def _fitted_values(fit: Fit) -> tuple[Array, Array]:
-    names = [component.name for component in fit.components]
-    values = np.array([fit.at(draw).mean(fit.table, names) for draw in fit.trace.about(40)])
-    return values.mean(axis=0), np.maximum(values.std(axis=0), 1e-3 * values.std())
+def _run(
+    regression: Regression,
+    likelihood: Likelihood | None,
+    new: Rows,
+    claimed: Moments | Replica,
+    sampler: Sampler,
+    notes: Sequence[str] = (),
+) -> Validation:
+    model = NaiveModel(regression, new)
+    brief = replace(sampler, draws=max(sampler.draws // _THINNING, 4))
+    if likelihood is None:
+        naive = model.with_noise(sampler)
+    else:
+        slow = isinstance(likelihood, FromFunction)
+        naive = model.with_likelihood(likelihood, brief if slow else sampler)
+    own = claimed if isinstance(claimed, Moments) else claimed.sample(new, brief)
+    return compare(naive, model.prior_sd, own, sampler.rng, notes)
 
 
-def _between(regression: Regression) -> Rows:
-    """Some rows of the data, with their numeric inputs moved a little towards other rows'."""
+def _with_likelihood(f: GP, x: Any, y: Any, likelihood: Any) -> tuple[Regression, Likelihood]:
+    data, declared = read_responses(components_of(f), x, y, likelihood)
+    regression = Regression(components_of(f), data)
+    regression.require_fixed("validate")
+    if tensors_in(declared):
+        raise InputError(
+            "validate needs numbers for the likelihood's parameters. For random ones, sample the "
+            "model and use Posterior.validate."
+        )
+    checked = likelihood_at(declared, data.table)
+    checked.require_support(data.y, data.table.index)
+    return regression, checked
+
+
+def _moments(gaussian: Gaussian, new: Rows, rng: np.random.Generator) -> Moments:
+    names = [component.name for component in gaussian.components]
+    covariance = gaussian.covariance(new, names, names)
+    if (nu := gaussian.data.nu) is not None:
+        if nu + gaussian.system.rank <= 4:
+            raise InputError(
+                "With nu + rows ≤ 4, an estimate of F's variance has no standard error, so it "
+                "cannot be validated. Use more rows."
+            )
+        covariance = covariance * gaussian.system.mixing_draws(nu, 10**6, rng).mean()
+    return Moments(gaussian.mean(new, names), covariance)
+
+
+def _solvers(fit: Fit) -> list[Solver]:
+    """The fit's solver; under `latent`, that of each of its latents."""
+    site = fit.site
+    if isinstance(site, ObservedSite):
+        return [solver_of(site.regression.planner.covariance)]
+    if site.covariance is not None:
+        return [solver_of(site.covariance)]
+    return [solver_of(latent.covariance) for latent in site.latents]
+
+
+def _exact(solver: Solver, rows: Rows) -> Solver:
+    if isinstance(solver, str):
+        return solver
+    return replace(solver.resized(min(len(rows), solver.most)), scales=None)
+
+
+def _solved_alike(regression: Regression, solver: Solver, precisions: Any) -> Regression:
+    """The regression with the fit's solver, unless the sample of rows lacks its structure."""
+    solver = _exact(solver, regression.rows)
+    applies = Planner(regression.terms, regression.rows, precisions, solver).applies()
+    return replace(regression, solver=solver) if applies else regression
+
+
+def _latent_replica(fit: Fit, site: LatentSite, regression: Regression) -> Replica:
+    """Each component with the structure and the parameterisation that it has in the fit."""
+    solvers: dict[str, Solver] = {component.name: "auto" for component in site.components}
+    for latent, solver in zip(site.latents, _solvers(fit), strict=True):
+        name = latent.covariance.terms[0].name
+        terms = [term for term in regression.terms if term.name == name and not term.kernel.finite]
+        with suppress(InputError):  # the structure does not apply to the sample of rows
+            if terms:
+                root_of(terms, regression.rows, exact := _exact(solver, regression.rows))
+                solvers[name] = exact
+    variables = "\n".join(map(str, fit.trace.posterior.data_vars))
+    centred = r"(?m)(^|::){}(_\d+)?_(values|coefficients)$"
+    flags = {name: bool(re.search(centred.format(re.escape(name)), variables)) for name in solvers}
+    return Replica.of_latent(regression, solvers, flags)
+
+
+def _names(replica: Replica) -> str:
+    return ", ".join(dict.fromkeys(latent.covariance.name for latent in replica.site.latents))
+
+
+def _new_rows(regression: Regression, x_new: Any) -> Rows:
+    """By default some rows of the data, with their numbers moved a little towards other rows'."""
     table = regression.rows
+    if x_new is not None:
+        if not len(new := read_rows(x_new, table.like)):
+            raise InputError("Validation needs at least one new point. Pass some as x_new.")
+        return new
     chosen = np.unique(np.linspace(0, len(table) - 1, _DEFAULT_POINTS).astype(int))
     keys = {key for term in regression.terms for key in term.reads(table).numeric}
     columns = {key: table.numbers(key)[chosen] for key in keys}
-    return Replaced(
-        table.take(chosen), {key: v + 0.13 * (np.roll(v, 1) - v) for key, v in columns.items()}
-    )
+    moved = {key: values + 0.13 * (np.roll(values, 1) - values) for key, values in columns.items()}
+    return Replaced(table.take(chosen), moved)

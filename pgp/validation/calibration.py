@@ -1,7 +1,7 @@
 """Simulation-based calibration, with the model compiled once for all the data sets."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,18 @@ import pytensor
 import xarray as xr
 from scipy import stats
 
+from pgp.core.arrays import Array
 from pgp.core.display import Printable, Section
 from pgp.core.progress import tracked
-from pgp.errors import InputError
+from pgp.errors import InputError, warn
 from pgp.parameters.values import count
+from pgp.plan.sites import LatentSite, registry_of
+from pgp.validation.nuts import UNCOMPILED
 
 FALSE_ALARM_RATE = 1e-3
 _THINNING = 5
+
+type Values = dict[str, Array]
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,12 +51,8 @@ class Calibration(Printable):
     def _sections(self) -> list[Section]:
         runs = self.ranks["prior_sbc"].sizes["draw"]
         verdict = "pass" if self.passed else "fail"
-        return [
-            (
-                f"Calibration over {runs} data sets: {verdict} ({self.divergences} divergences)",
-                self.table,
-            )
-        ]
+        title = f"Calibration over {runs} data sets: {verdict} ({self.divergences} divergences)"
+        return [(title, self.table)]
 
 
 def calibrate(
@@ -85,49 +86,27 @@ def calibrate(
         Show progress if the work is long.
     """
     import nutpie
-    import pymc as pm
 
-    if not model.observed_RVs:
-        raise InputError("Calibration needs an observed variable. Add the likelihood to the model.")
-    rng, observed = np.random.default_rng(random_seed), [rv.name for rv in model.observed_RVs]
+    _require_suitable(model, simulator)
+    rng = np.random.default_rng(random_seed)
+    observed = [rv.name for rv in model.observed_RVs]
     names = list(var_names or (rv.name for rv in model.free_RVs))
-    source = simulator or model
-    if missing := [name for name in names + observed if name not in source.named_vars]:
-        raise InputError(f"The model that simulates has no variables {missing}. Check var_names.")
-    drawn = pm.draw(
-        [source[name] for name in names + observed],
-        count(simulations, "simulations", 2),
-        random_seed=rng,
-    )
-    truth = dict(zip(names + observed, drawn, strict=True))
-    slots = {
-        name: pytensor.shared(truth[name][0], name=f"{name}_simulated", shape=truth[name][0].shape)
-        for name in observed
-    }
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*already observed")
-        compiled = nutpie.compile_pymc_model(pm.observe(model, slots), var_names=names)
-    ranks, divergences = {name: np.empty(truth[name].shape) for name in names}, 0
+    simulations = count(simulations, "simulations", 2)
+    truth = _simulate(simulator or model, names + observed, simulations, rng)
+    compiled_for = _compile(model, names, {name: truth[name][0] for name in observed})
+    options = {"tune": tune, "chains": 1, "progress_bar": False, "save_warmup": False}
+    ranks = {name: np.empty(truth[name].shape) for name in names}
+    divergences = 0
     for k in tracked(range(simulations), "Calibrating", progressbar):
-        with_data = compiled.with_data(
-            **{slot.name: truth[name][k] for name, slot in slots.items()}
-        )
-        fit = nutpie.sample(
-            with_data,
-            draws=draws,
-            tune=tune,
-            chains=1,
-            seed=int(rng.integers(2**31)),
-            progress_bar=False,
-            save_warmup=False,
-        )
+        compiled = compiled_for({name: truth[name][k] for name in observed})
+        fit = nutpie.sample(compiled, draws=draws, seed=int(rng.integers(2**31)), **options)
         divergences += int(fit["sample_stats"]["diverging"].sum())
         for name in names:
             kept = fit["posterior"][name].to_numpy()[0, ::_THINNING]
-            # Spreading each rank over its own slot makes it exactly uniform on (0, 1).
-            ranks[name][k] = ((kept < truth[name][k]).sum(axis=0) + rng.random(kept.shape[1:])) / (
-                len(kept) + 1
-            )
+            below = (kept < truth[name][k]).sum(axis=0)
+            places = 1 + (kept == truth[name][k]).sum(axis=0)
+            # Spreading each rank over its own places makes it exactly uniform on (0, 1).
+            ranks[name][k] = (below + places * rng.random(kept.shape[1:])) / (len(kept) + 1)
     tests = 2 * sum(values[0].size for values in ranks.values())
     table = pd.DataFrame(
         {"p-value": {name: min(1.0, tests * _least_p(values)) for name, values in ranks.items()}}
@@ -137,6 +116,65 @@ def calibrate(
     dataset = dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items()})
     passed = bool(table["p-value"].min() > FALSE_ALARM_RATE)
     return Calibration(xr.DataTree.from_dict({"prior_sbc": dataset}), table, passed, divergences)
+
+
+def _require_suitable(model: Any, simulator: Any) -> None:
+    if not model.observed_RVs:
+        raise InputError("Calibration needs an observed variable. Add the likelihood to the model.")
+    if discrete := [variable.name for variable in model.discrete_value_vars]:
+        raise InputError(f"Calibration uses NUTS, and {discrete} are discrete. Sum them out.")
+    if model.potentials and simulator is None:
+        warn(
+            "Draws from the prior ignore the model's potentials, so a right model may fail. Pass "
+            "simulator=, a model that draws from the prior that they give."
+        )
+
+
+def _simulate(model: Any, names: list[str], size: int, rng: np.random.Generator) -> Values:
+    import pymc as pm
+
+    if missing := [name for name in names if name not in model.named_vars]:
+        raise InputError(f"The model that simulates has no variables {missing}. Check var_names.")
+    try:
+        drawn = pm.draw([model[name] for name in names], size, random_seed=rng, mode=UNCOMPILED)
+    except NotImplementedError as error:
+        raise InputError(
+            f"Calibration draws from the prior, which failed: {error}. Use proper priors."
+        ) from error
+    return dict(zip(names, drawn, strict=True))
+
+
+def _compile(model: Any, names: list[str], first: Values) -> Callable[[Values], Any]:
+    """A function from a data set like `first` to nutpie's model of it."""
+    import nutpie
+
+    from pgp.model.likelihood import refittable
+
+    slots = {
+        name: pytensor.shared(values, name=f"{name}_simulated", shape=values.shape)
+        for name, values in first.items()
+    }
+    # pm.observe would clone the graphs, which it refuses to do if any variable has an initval.
+    swapped = object.__new__(type(model))
+    vars(swapped).update(vars(model))
+    swapped.rvs_to_values = model.rvs_to_values | {model[name]: s for name, s in slots.items()}
+    swapped.values_to_rvs = {value: rv for rv, value in swapped.rvs_to_values.items()}
+    with ExitStack() as stack:
+        # A stand-in that was fitted to other data would be exact, but would mix too slowly.
+        refits = {
+            name: stack.enter_context(refittable(model, site))
+            for name, site in registry_of(model, create=False).sites.items()
+            if isinstance(site, LatentSite) and site.likelihood is not None
+        }
+        compiled = nutpie.compile_pymc_model(swapped, var_names=names)
+
+    def compiled_for(data: Values) -> Any:
+        updates = {slot.name: data[name] for name, slot in slots.items()}
+        for name, refit in refits.items():
+            updates |= refit(data[name])
+        return compiled.with_data(**updates)
+
+    return compiled_for
 
 
 def _least_p(ranks: Any) -> float:

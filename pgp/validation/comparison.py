@@ -1,4 +1,4 @@
-"""Compares an analytic conditional with MCMC draws, in Monte Carlo standard errors."""
+"""Compares pgp's answer with the naive model's draws, in Monte Carlo standard errors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,15 +12,31 @@ from scipy import stats
 from pgp.core.arrays import Array
 from pgp.core.display import Printable, Section
 from pgp.errors import InputError
-from pgp.inputs import Rows
-from pgp.parameters.values import count
-from pgp.plan.regression import Regression
-from pgp.validation.convergence import diagnose
-from pgp.validation.latent_model import sample_function
+from pgp.validation.convergence import MOST_R_HAT_OF_MANY, diagnose, shortfalls
 
 FALSE_ALARM_RATE = 1e-3
 _MOST_COVARIANCES = 300
 _RESOLUTION = 1e-6  # of the prior sd: a root of a singular covariance is no sharper than this
+
+
+@dataclass(frozen=True)
+class Moments:
+    """What is claimed of F at the new rows."""
+
+    mean: Array
+    covariance: Array
+
+    @classmethod
+    def checked(cls, mean: Any, covariance: Any, size: int) -> "Moments":
+        """The moments, if they are those of `size` points."""
+        moments = cls(np.asarray(mean, dtype=float), np.asarray(covariance, dtype=float))
+        shapes = (moments.mean.shape, moments.covariance.shape)
+        if shapes != ((size,), (size, size)):
+            raise InputError(
+                f"Validation needs a mean of shape ({size},) and a covariance of shape "
+                f"({size}, {size}); it got {shapes[0]} and {shapes[1]}."
+            )
+        return moments
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,10 +50,11 @@ class Validation(Printable):
     table : pandas.DataFrame
         A row for each mean, variance and covariance: the points `i` and `j`, the `analytic` and
         `mcmc` values, the Monte Carlo standard error `mcse`, and their distance `z` in those.
+        Where pgp samples F, `analytic` is from its own draws, and `mcse` covers both sides.
     threshold : float
         The largest ``|z|`` that passes. A right conditional exceeds it once in a thousand runs.
     idata : xarray.DataTree
-        The trace, with F at the new inputs as "F".
+        The naive model's trace, with F at the new inputs as "F".
     notes : tuple of str
         What was checked, and why a verdict is inconclusive.
     """
@@ -84,60 +101,64 @@ class Validation(Printable):
 
 
 def compare(
-    regression: Regression,
-    new: Rows,
-    mean: Any,
-    covariance: Any,
-    draws: int,
-    random_seed: Any,
+    naive: xr.DataTree,
+    prior_sd: Array,
+    claimed: Moments | xr.DataTree,
+    rng: np.random.Generator,
     notes: Sequence[str] = (),
 ) -> Validation:
-    """Sample the regression's latent model and compare F at `new` with the claimed moments."""
-    import arviz as az
-
-    size, rng = len(new), np.random.default_rng(random_seed)
-    mean, covariance = np.asarray(mean, dtype=float), np.asarray(covariance, dtype=float)
-    if not size or mean.shape != (size,) or covariance.shape != (size, size):
-        raise InputError(
-            f"Validation needs at least one new point, with a mean of shape ({size},) and a "
-            f"covariance of shape ({size}, {size}); it got {mean.shape} and {covariance.shape}."
-        )
-    idata, prior_sd = sample_function(
-        regression, new, count(draws, "draws", 4), 4, int(rng.integers(2**31))
-    )
-    values = idata["posterior"]["F"].to_numpy()
-    centred, (i, j) = values - values.mean(axis=(0, 1)), _pairs(size, rng)
-    series = xr.DataArray(
-        np.dstack([values, centred[..., i] * centred[..., j]]), dims=("chain", "draw", "k")
-    )
+    """Compare the naive model's trace of F with claimed moments, or with another trace."""
+    values = naive["posterior"]["F"].to_numpy()
+    size = values.shape[2]
+    i, j = _pairs(size, rng)
+    estimates, mcse = _estimates(values, i, j)
     # Where F is pinned by the data there is no Monte Carlo error, only rounding.
-    sd, sharpness = (
-        centred.std(axis=(0, 1)),
-        _RESOLUTION * prior_sd + 1e-12 * np.abs(values).max(axis=(0, 1)),
-    )
-    free = sd > 1e-9 * prior_sd + 1e-14 * np.abs(values).max(axis=(0, 1))
+    sd = values.std(axis=(0, 1))
+    largest = np.abs(values).max(axis=(0, 1))
+    free = sd > 1e-9 * prior_sd + 1e-14 * largest
+    sharpness = _RESOLUTION * prior_sd + 1e-12 * largest
     sharpness = np.where(sd > sharpness, np.minimum(sharpness, 1e-3 * sd), sharpness)
     floor = np.concatenate([sharpness, sharpness[i] * sharpness[j]]) + np.finfo(float).tiny
-    with np.errstate(all="ignore"):
-        unit = series.std(("chain", "draw")).where(lambda spread: spread > 0, 1.0)
-        mcse = np.nan_to_num((az.mcse(series / unit, method="mean") * unit).to_numpy())
+    health, doubts = _health("NUTS", naive, free)
+    notes = (*notes, health)
+    if isinstance(claimed, Moments):
+        own = np.concatenate([claimed.mean, claimed.covariance[i, j]])
+    else:
+        own, own_mcse = _estimates(claimed["posterior"]["F"].to_numpy(), i, j)
+        mcse = np.hypot(mcse, own_mcse)
+        health, own_doubts = _health("NUTS on pgp's model", claimed, free)
+        notes = (*notes, health)
+        doubts += own_doubts
     table = pd.DataFrame(
         {
             "statistic": ["mean"] * size + np.where(i == j, "variance", "covariance").tolist(),
             "i": np.r_[:size, i],
             "j": np.r_[:size, j],
-            "analytic": np.concatenate([mean, covariance[i, j]]),
-            "mcmc": series.mean(("chain", "draw")).to_numpy(),
+            "analytic": own,
+            "mcmc": estimates,
             "mcse": mcse,
         }
     )
     with np.errstate(over="ignore"):
-        table["z"] = (table["mcmc"] - table["analytic"]) / np.maximum(mcse, floor)
+        table["z"] = (estimates - own) / np.maximum(mcse, floor)
     threshold = float(stats.norm.isf(FALSE_ALARM_RATE / (2 * len(table))))
-    health, doubts = _health(idata, free)
     agrees = bool((table["z"].abs() <= threshold).all())
     verdict = "inconclusive" if doubts else "pass" if agrees else "fail"
-    return Validation(verdict, table, threshold, idata, (*notes, health, *doubts))
+    return Validation(verdict, table, threshold, naive, (*notes, *doubts))
+
+
+def _estimates(values: Array, i: Array, j: Array) -> tuple[Array, Array]:
+    """The means and some covariances of (chain, draw, point) values, and their standard errors."""
+    import arviz as az
+
+    centred = values - values.mean(axis=(0, 1))
+    series = np.dstack([values, centred[..., i] * centred[..., j]])
+    with np.errstate(all="ignore"):
+        spread = series.std(axis=(0, 1))
+        unit = np.where(spread > 0, spread, 1.0)
+        scaled = xr.DataArray(series / unit, dims=("chain", "draw", "k"))
+        mcse = np.nan_to_num(az.mcse(scaled, method="mean").to_numpy() * unit)
+    return series.mean(axis=(0, 1)), mcse
 
 
 def _pairs(size: int, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -149,12 +170,15 @@ def _pairs(size: int, rng: np.random.Generator) -> tuple[Array, Array]:
     return np.r_[:size, i[chosen]], np.r_[:size, j[chosen]]
 
 
-def _health(idata: xr.DataTree, free: Array) -> tuple[str, list[str]]:
+def _health(name: str, idata: xr.DataTree, free: Array) -> tuple[str, list[str]]:
     if not free.any():
         return "The data determine F at every new point, so the values were compared directly.", []
-    trimmed, values = idata.copy(), idata["posterior"].to_dataset().isel(point=free)
-    trimmed["posterior"] = (values - values.mean(("chain", "draw"))) / values.std(("chain", "draw"))
-    table, divergences, findings = diagnose(trimmed, ["F"])
-    r_hat, ess = table.loc["F", "r_hat"], table.loc["F", ["ess_bulk", "ess_tail"]].min()
-    health = f"NUTS: R-hat ≤ {r_hat:.3f}, ESS ≥ {ess:,.0f}, {divergences} divergences."
-    return health, [f"{finding.problem} Pass a larger draws=." for finding in findings]
+    values = idata["posterior"]["F"].to_numpy()[..., free]
+    with np.errstate(all="ignore"):
+        table = diagnose({"F": (values - values.mean(axis=(0, 1))) / values.std(axis=(0, 1))})
+    divergences = int(idata["sample_stats"]["diverging"].sum())
+    r_hat = table.loc["F", "r_hat"]
+    ess = table.loc["F", ["ess_bulk", "ess_tail"]].min()
+    problems = shortfalls(table, divergences, MOST_R_HAT_OF_MANY).values()
+    health = f"{name}: R-hat ≤ {r_hat:.3f}, ESS ≥ {ess:,.0f}, {divergences} divergences."
+    return health, [f"{name}: {problem} Pass a larger draws=." for problem in problems]

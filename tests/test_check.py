@@ -1,0 +1,119 @@
+"""`check` finds what is wrong with a fit, and is quiet otherwise."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+import xarray as xr
+from helpers import trace
+from saved_cases_2 import CASES
+
+import pgp
+from pgp import GP, kernels, likelihoods
+
+RNG = np.random.default_rng(0)
+X = np.linspace(0, 1, 12)
+WIDE = RNG.uniform(size=(40, 30))
+
+
+def of_kind(fit, kind):
+    return [finding for finding in fit.check().findings if finding.kind == kind]
+
+
+def lengthscale_findings(*lengthscales):
+    with pm.Model():
+        kernel = kernels.ExpQuad(pgp.priors.lengthscale("ls", WIDE))
+        GP("f", kernel=kernel).observe("y", WIDE, WIDE[:, 0], 0.1)
+        draws = np.outer([1, 1.1], np.hstack(lengthscales))
+        return of_kind(pgp.posterior(trace(ls=draws)), "lengthscale")
+
+
+def test_among_many_columns_some_may_drop_out():
+    assert not lengthscale_findings([0.5], np.full(29, 50.0))
+    assert not lengthscale_findings(np.full(30, np.sqrt(30)))  # the default prior's median
+
+
+def test_many_columns_give_one_finding():
+    (flat,) = lengthscale_findings(np.full(30, 50.0))
+    assert "all 30 columns" in flat.problem and "priors.lengthscale" not in flat.remedy
+    (rough,) = lengthscale_findings(np.full(3, 1e-4), np.ones(27))
+    assert all(f"{column} (" in rough.problem for column in range(3))
+
+
+def test_a_lengthscale_on_the_sphere_is_not_compared_with_degrees():
+    with pm.Model():
+        kernel = kernels.OnSphere(kernels.Matern32(pm.HalfFlat("km")), on=[0, 1])
+        GP("f", kernel=kernel).observe("y", WIDE[:, :2], WIDE[:, 0], 0.1)
+        assert not of_kind(pgp.posterior(trace(km=[30.0, 40.0])), "lengthscale")
+
+
+@pytest.mark.parametrize(("upper", "share"), [(2.0, 0.0), (2.5, 1 / 3)])
+def test_a_kernel_that_is_valid_for_part_of_its_prior(upper, share):
+    """exp(−|x − x′|^p) is a kernel if and only if p ≤ 2."""
+    with pm.Model():
+        power = pm.Uniform("power", 1, upper)
+        kernel = kernels.Custom(lambda a, b: pt.exp(-(abs(3 * (a - b)) ** power)))
+        GP("f", kernel=kernel).observe("y", X, X, 0.1)
+        findings = of_kind(pgp.posterior(trace(power=[1.2, 1.8])), "kernel")
+    assert len(findings) == (share > 0)
+    if findings:
+        found = float(findings[0].problem.split("% of the prior.")[0].split()[-1]) / 100
+        assert abs(found - share) < 4 * np.sqrt(share * (1 - share) / 100)
+
+
+def test_posterior_draws_at_which_the_kernel_is_invalid():
+    with pm.Model():
+        power = pm.HalfFlat("power")
+        kernel = kernels.Custom(lambda a, b: pt.exp(-(abs(3 * (a - b)) ** power)))
+        GP("f", kernel=kernel).observe("y", X, X, 1.0)
+        (finding,) = of_kind(pgp.posterior(trace(power=[1.0, 1.5, 1.8, 2.5])), "kernel")
+    assert "for 25% of the posterior" in finding.problem
+
+
+@pytest.mark.parametrize(("sigma", "findings"), [(1e-7, 1), (0.1, 0)])
+def test_a_density_that_rounding_spoils(sigma, findings):
+    with pm.Model():
+        GP("f", kernel=kernels.ExpQuad(pm.HalfNormal("ls"))).observe("y", X, np.sin(6 * X), sigma)
+        found = of_kind(pgp.posterior(trace(ls=[5.0, 5.1])), "rounding")
+    assert len(found) == findings and all("logp" in str(f) and f.remedy for f in found)
+
+
+def test_the_error_of_an_approximate_solver_is_shown():
+    check = CASES["vecchia"].fit().check()
+    assert "neighbours" in next(f.remedy for f in check.findings if f.kind == "solver")
+    assert len(check.solver) and "Error of the approximate solver" in repr(check)
+
+
+def independent_rows(count, sd, draws=(4, 250)):
+    """A fit of 30 rows too far apart to be correlated, with exact draws from a grid."""
+    grid = np.linspace(-6 * sd, 6, 20_000)
+    weights = np.exp(count * grid - np.exp(grid) - 0.5 * (grid / sd) ** 2)
+    values = np.random.default_rng(0).choice(grid, (*draws, 30), p=weights / weights.sum())
+    posterior = xr.Dataset({"y_latent": (("chain", "draw", "row"), values)})
+    with pm.Model():
+        f = GP("f", kernel=kernels.Matern12(0.01, sd))
+        f.observe("y", np.arange(30), np.full(30, count), likelihood=likelihoods.Poisson())
+        return pgp.posterior(xr.DataTree.from_dict({"posterior": posterior}))
+
+
+def test_a_stand_in_is_poor_for_zeros_under_a_wide_prior():
+    good = independent_rows(20, 2.0).check()
+    assert good.passed and good.stand_in < 0.1 and "mismatch" in repr(good), good
+    poor = independent_rows(0, 20.0).check()
+    assert [finding.kind for finding in poor.findings] == ["stand_in"], poor
+
+
+def test_one_stuck_value_among_many_is_found():
+    fit = independent_rows(20, 2.0)
+    fit.idata["posterior"]["y_latent"].values[0, :, 7] += 0.3
+    findings = fit.check().findings
+    assert {finding.kind for finding in findings} == {"r_hat", "ess"}
+    assert not any("latent" in finding.remedy for finding in findings)
+
+
+def test_a_single_point_has_no_convergence_and_stays_one_when_saved(tmp_path):
+    with pm.Model():
+        GP("f", kernel=kernels.Matern32(pm.HalfNormal("ls"))).observe("y", X, X, 0.1)
+        pgp.posterior({"ls": np.array(0.5)}).save(tmp_path / "fit.nc")
+    check = pgp.load(tmp_path / "fit.nc").check()
+    assert check.passed and "a single point" in repr(check), check
