@@ -27,7 +27,6 @@ from pgp.parameters.values import (
     flag,
     number,
     parameter,
-    without_dims,
 )
 from pgp.plan.observations import Observations, columns_named, read_inputs, row_values, value_at
 from pgp.plan.out_of_core import reduce_lazy
@@ -296,7 +295,6 @@ class GP(Printable):
         """
         from pgp.model import declaration, marginal
 
-        y = without_dims(y)
         if likelihood is not None:
             from pgp.model.likelihood import observe
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pytensor.tensor as pt
 
 from pgp.core.arrays import Array, Value, folded, is_tensor, join, ndim, shape_of, slices, spread
 from pgp.core.display import Printable
@@ -204,6 +205,8 @@ def row_values(
         value = value[0]
     if ndim(value) and shape_of(value) != (len(table),):
         raise _wrong_length(name, shape_of(value), len(table))
+    if is_tensor(value) and value.type.shape == (None,):  # pm.set_data may change its length
+        value = pt.specify_shape(value, (len(table),))
     return number(
         value[kept] if ndim(value) and kept is not None else value, name, sign, max_ndim=1
     )
