@@ -2,9 +2,11 @@
 
 import gc
 import os
+import pkgutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import cloudpickle
 import mpmath
@@ -21,7 +23,7 @@ from pytensor.raise_op import Assert
 from scipy import special, stats
 
 import pgp
-from pgp.backend import lapack, machine_code
+from pgp.backend import lapack, machine_code, prebuild
 from pgp.backend.bessel import log_scaled_bessel
 from pgp.backend.fingerprint import fingerprint
 from pgp.backend.fuse import Fused, fuse
@@ -359,6 +361,49 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
         assert machine_code._read(path) is None
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(path))  # a file, so nothing can be stored under it
     assert Routine(double, "f0", "f0", lambda _: [()])(4.0) == (8.0,)
+
+
+def test_a_file_that_was_compiled_for_something_else_is_not_used(tmp_path, monkeypatch):
+    def scaling(factor):
+        def scale(value, out):
+            out[0] = factor * value
+
+        return scale, "f0", "f0", 0
+
+    monkeypatch.setattr(machine_code, "PREBUILT", tmp_path)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    stale = machine_code.prebuild(*scaling(2.0))
+    (tmp_path / stale).rename(tmp_path / machine_code.file_name(*scaling(3.0)))
+    assert Routine(*scaling(3.0)[:3], lambda _: [()])(4.0) == (12.0,)
+    codegen = machine_code.cpu_target.target_context.codegen()
+    triple, _, features = codegen.magic_tuple()
+    monkeypatch.setattr(codegen, "magic_tuple", lambda: (triple, "another processor", features))
+    assert machine_code.file_name(*scaling(2.0)) != stale
+    machine_code._write(tmp_path / stale, b"a_symbol_that_this_process_lacks\n")
+    assert machine_code._read(tmp_path / stale) is None
+
+
+def test_a_reader_sees_one_writer_or_the_other_and_never_a_mixture(tmp_path):
+    path = tmp_path / "routine.bin"
+    contents = [b"\n" + letter * 200_000 for letter in (b"a", b"b")]
+
+    def write_and_read(content):
+        for _ in range(50):
+            machine_code._write(path, content)
+            assert machine_code._read(path) in contents
+
+    with ThreadPoolExecutor(2) as threads:  # files are written without the GIL
+        list(threads.map(write_and_read, contents))
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_every_routine_is_found_for_the_install_to_build():
+    for module in pkgutil.walk_packages(pgp.__path__, "pgp."):
+        if "jax" not in module.name:
+            import_module(module.name)
+    alive = {item for item in gc.get_objects() if type(item) is Routine}
+    ours = {routine for routine in alive if routine.function.__module__.startswith("pgp.")}
+    assert ours == set(prebuild.routines())
 
 
 def test_the_cache_key_follows_helpers_and_constants():
