@@ -19,6 +19,7 @@ from pgp.core.arrays import Array, Value, is_tensor, shape_of
 from pgp.core.tree import walk
 from pgp.errors import InputError
 from pgp.parameters.binding import cut, is_source
+from pgp.parameters.values import without_dims
 from pgp.terms import Term
 
 type Watched = Sequence[tuple[Any, Array]]
@@ -105,6 +106,7 @@ class Law:
 
     def density(self, value: Any, inputs: Sequence[Any]) -> Value:
         """`logp` of a vector, or of each in a batch, as one Op of these inputs."""
+        value = without_dims(value)
         if value.ndim > 1:
             return pt.stack([self.density(value[k], inputs) for k in range(shape_of(value)[0])])
         given = dict(zip(self.inputs, inputs, strict=True))
@@ -194,7 +196,7 @@ def guarded(value: Value, watched: Watched) -> Value:
     """`value`, which raises when evaluated if any `pm.Data` has changed."""
     conditions = []
     for data, original in watched:
-        now = data.ravel()
+        now = without_dims(data).ravel()
         then = pt.constant(original.ravel())
         common = pt.minimum(now.size, original.size)
         conditions.append(

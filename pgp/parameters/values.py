@@ -77,7 +77,8 @@ class PerGroup(Node):
         if by is None:
             raise InputError("This PerGroup does not know its column of labels. Give it by=.")
         index = rows.remember(("per group", by, self.labels), lambda: self._positions(rows, by))
-        if not (index < 0).any():
+        # A random `new` gives a graph on any rows, since a few of them stand for all in planning.
+        if not (index < 0).any() and not is_tensor(self.new):
             return self.values[index]
         if self.new is None:
             row = int(np.argmax(index < 0))
