@@ -38,10 +38,8 @@ def observe(name: str, regression: Regression, y: Any, dims: Any) -> Any:
         covariance = _settled_at_start(model, regression)
     elif isinstance(covariance, LowRank) and not covariance.inner.terms:
         covariance = _allowing_exact_rows(model, regression)
-    # A fixed sigma that is too small stays so, whatever the sampler does.
-    fixed_noise = not is_tensor(regression.data.noise_sd())
-    if fixed_noise and (doubt := doubt_about_sampling(regression, declaration.at_start(model))):
-        warn(f"At the starting values: {doubt}")
+    if not is_tensor(regression.data.noise_sd()):  # a fixed sigma that is too small stays so
+        _warn_of_rounding(model, regression)
     # A pm.Data for y stays in the graph and may be set. One for x is laid out once, and watched.
     live = isinstance(y, SharedVariable) and y.ndim == 1 and kept is None
     watched = [(data, then) for data, then in table.watched if not live or data is not y]
@@ -131,6 +129,15 @@ class Marginal(Law):
             function = self.covariance.bind(bind).draw(1, rng)[:, 0]
         noise = sd * rng.standard_normal(self.length)
         return sum(shifts(components, data)) + mixing * (function + noise)
+
+
+def _warn_of_rounding(model: Any, regression: Regression) -> None:
+    try:
+        doubt = doubt_about_sampling(regression, declaration.at_start(model))
+    except NotImplementedError:  # a variable has no starting value and cannot be drawn
+        return
+    if doubt:
+        warn(f"At the starting values: {doubt}")
 
 
 def _allowing_exact_rows(model: Any, regression: Regression) -> Covariance:
