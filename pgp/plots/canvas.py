@@ -58,11 +58,10 @@ def position(rows: Rows, key: Key) -> Any:
 
 def name_of(rows: Rows, key: Key) -> str:
     """A column's name in a figure."""
-    while not isinstance(rows, Table):
-        rows = rows.parent
     if isinstance(key, str):
         return key
-    return rows.reference.alias or (f"x[{key}]" if len(rows.raw) > 1 else "x")
+    table = _table_of(rows)
+    return table.reference.alias or (f"x[{key}]" if len(table.raw) > 1 else "x")
 
 
 def label_axis(axis: Any, rows: Rows, key: Key) -> None:
@@ -73,9 +72,10 @@ def label_axis(axis: Any, rows: Rows, key: Key) -> None:
     axis.set_label_text(name_of(rows, key) + " (days)" * (kind == DURATIONS))
     if kind not in (NUMBERS, DURATIONS):
         room = _inches(axis.axes)[0]
-        locator = dates.AutoDateLocator(minticks=2, maxticks=max(5, round(1.6 * room)))
+        zone = getattr(_table_of(rows).column(key).dtype, "tz", None)
+        locator = dates.AutoDateLocator(zone, minticks=2, maxticks=max(5, round(1.6 * room)))
         axis.set_major_locator(locator)
-        axis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        axis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))
 
 
 def label_values(ax: Any, text: str) -> None:
@@ -128,6 +128,12 @@ def points(ax: Any, where: Any, y: Array, **style: Any) -> None:
         "rasterized": len(y) > 10 * _CROWD,
     }
     ax.plot(where, y, linestyle="none", **(own | style))
+
+
+def _table_of(rows: Rows) -> Table:
+    while not isinstance(rows, Table):
+        rows = rows.parent
+    return rows
 
 
 def _inches(ax: Any) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pgp.core.arrays import Array
-from pgp.inputs import Key, Rows, Stacked, Table
+from pgp.inputs import Key, Rows, Table
 from pgp.plots.canvas import curve, drawable, label_values, points, position, ribbon
 from pgp.plots.quantity import Quantity
 from pgp.plots.roles import Held, extent, holds_dates
@@ -19,7 +19,7 @@ _MOST_POINTS = 3000
 """These count the points of all the panels together."""
 _ROWS_A_BIN = 20
 _MOST_BINS = 16
-HELD_OUT = "C3"
+_HELD_OUT = "C3"
 
 
 @dataclass(frozen=True)
@@ -74,40 +74,28 @@ class Curves:
         table = quantity.table
         y = quantity.y if data else None
         held = Held.of(table, quantity.roles, [key], members)
-        if noise and getattr(quantity.observations(), "noise_by_row", False):
+        if quantity.needs_own_rows(noise):
             return cls(quantity, key, table, members, members, y)
         beside_data = y is not None and table.pointwise
+        kept = [_thinned(table, key, own, len(members)) for own in members]
         if beside_data and held and ((noise and held.labels) or _is_series(held, key, members)):
-            kept = [_thinned(table, key, own, len(members)) for own in members]
             rows = table.take(np.concatenate(kept))
             return cls(quantity, key, rows, _consecutive(list(map(len, kept))), members, y)
-        remarks = []
-        if held.labels and (shared := quantity.without_effects(members)).names != quantity.names:
-            remarks.append(
-                "without " + ", ".join(n for n in quantity.names if n not in shared.names)
-            )
-            quantity = shared
-            held = Held.of(table, quantity.roles, [key], members)
-        if held:
-            remarks.append(str(held))
-        if held and y is not None and quantity.can_shift and table.pointwise:
-            members = [_thinned(table, key, own, len(members)) for own in members]
-            y = _partial_residuals(quantity, y, held, key, members)
-            remarks.append("data adjusted to match")
+        quantity, held, remark = quantity.holding([key], members, effects=noise)
+        if y is not None and held and quantity.can_adjust:
+            y = quantity.adjusted(held, [key], kept)
+            remark += "; data adjusted to match"
         least = max(_POINTS // len(members), _LEAST_POINTS)
         size = max(least, min(max(map(len, members)), _MOST_POINTS // len(members)))
         line = np.unique(np.linspace(*extent(table, key), size))
         panel = np.repeat(np.arange(len(members)), len(line))
         rows = held.rows(panel, {key: np.tile(line, len(members))})
         drawn = _consecutive([len(line)] * len(members))
-        return cls(quantity, key, rows, drawn, members, y, "; ".join(remarks))
+        return cls(quantity, key, rows, drawn, members, y, remark)
 
     def summarised(self, prob: float, noise: bool = False, **given: Any) -> "Curves":
         """With the summaries worked out. `given` are the new rows' sigma and offset."""
-        observed = (
-            [self.quantity.observations().observed(self.rows, prob, **given)] if noise else []
-        )
-        return replace(self, summaries=[*observed, self.quantity.summary(self.rows, prob)])
+        return replace(self, summaries=self.quantity.summaries(self.rows, prob, noise, **given))
 
     def line(self, panel: int) -> tuple[Array, Any]:
         """A panel's part of `rows` from left to right, and where those are drawn."""
@@ -125,7 +113,7 @@ class Curves:
         if self.y is not None:
             self._data(ax, self.quantity.table, self.y, self.members[panel])
         if self.held_out is not None:
-            self._data(ax, self.rows, self.held_out, own, color=HELD_OUT, label="held out")
+            self._data(ax, self.rows, self.held_out, own, color=_HELD_OUT, label="held out")
         curve(ax, where, self.summaries[-1]["mean"].to_numpy()[own], color)
         if (classes := self.quantity.classes) and len(classes) > 2:
             ax.set_yticks(range(len(classes)), map(str, classes))
@@ -167,20 +155,6 @@ def _is_series(held: Held, key: Key, members: Sequence[Array]) -> bool:
 
     smooth = not held.labels and all(drifts(table.numbers(other)) for other in held.numbers)
     return smooth or holds_dates(table, key)
-
-
-def _partial_residuals(
-    quantity: Quantity, y: Array, held: Held, key: Key, members: Sequence[Array]
-) -> Array:
-    """The data of `members`, less the fitted effect of their differing from the held values."""
-    index = np.concatenate(members)
-    own = held.table.take(index)
-    panel = np.repeat(np.arange(len(members)), list(map(len, members)))
-    both = Stacked(own, held.rows(panel, {key: own.numbers(key)}))
-    means = quantity.view.summarise(both, quantity.names, 0.5)["mean"].to_numpy()
-    adjusted = np.full(len(y), np.nan)
-    adjusted[index] = quantity.shifted(y[index], np.subtract(*np.split(means, 2)))
-    return adjusted
 
 
 def _thinned(table: Table, key: Key, own: Array, panels: int) -> Array:

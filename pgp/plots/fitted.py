@@ -1,5 +1,6 @@
 """Pictures of a fit along one input, and the choice of the picture that suits it."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -45,12 +46,12 @@ def plot(fit: Any, x: Any = None, **options: Any) -> Any:
         chosen = surface
     elif len(inputs) > 2 and new is None and (len(joint) > 1 or not holds_dates(table, inputs[0])):
         return _slices(fit, inputs[:_MOST_PANELS], **options)
+    if unknown := [name for name in options if name not in inspect.signature(chosen).parameters]:
+        raise InputError(
+            f"This fit is drawn by plots.{chosen.__name__}, which has no {unknown[0]}=. Leave it "
+            "out, or call another function of pgp.plots."
+        )
     return chosen(fit, x, **options)
-
-
-def suitable(fit: Any) -> Callable[..., Any]:
-    """The plot that shows this fit best."""
-    return plot
 
 
 def band(
@@ -104,7 +105,7 @@ def band(
     _require_rows_for(new, sigma, offset)
     roles = quantity.roles
     if roles.groups and not roles.inputs and along is None:
-        return _effects(canvas.single(ax), quantity, prob, color)
+        return _effects(canvas.single(ax), quantity, prob, color, noise, data)
     key = _axis(quantity, new, along)
     joint = moving(quantity.table, roles.joint)
     if new is None and along is None and len(joint) > 1:
@@ -282,7 +283,9 @@ def _component(ax: Any, quantity: Quantity, new: Table | None, prob: float, colo
     canvas.remark(ax, curves.remark)
 
 
-def _effects(ax: Any, quantity: Quantity, prob: float, color: Any) -> Any:
+def _effects(
+    ax: Any, quantity: Quantity, prob: float, color: Any, noise: bool = False, data: bool = False
+) -> Any:
     """An interval for each label."""
     table = quantity.table
     keys = quantity.roles.groups
@@ -292,10 +295,15 @@ def _effects(ax: Any, quantity: Quantity, prob: float, color: Any) -> Any:
     held = Held.of(table, quantity.roles, [], members)
     places = np.arange(len(members))
     rows = held.rows(places, {})
-    summary = quantity.summary(rows, prob)
+    *observed, summary = quantity.summaries(rows, prob, noise)
+    for pale in observed:
+        ax.vlines(places, pale["lower"], pale["upper"], color=color, alpha=0.25, linewidth=5)
     ax.vlines(places, summary["lower"], summary["upper"], color=color, zorder=3)
     size = 4 if len(places) < 100 else 1.5
     ax.plot(places, summary["mean"], "o", color=color, markersize=size, zorder=5)
+    if data and quantity.y is not None and not held:
+        beside = np.repeat(places, list(map(len, members))) + 0.2
+        canvas.points(ax, beside, quantity.y[np.concatenate(members)])
     labels = labels_of(rows, keys)
     canvas.label_ticks(ax, [", ".join(map(str, x if len(keys) > 1 else [x])) for x in labels])
     ax.set_xlabel(", ".join(canvas.name_of(table, key) for key in keys))

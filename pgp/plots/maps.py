@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from pgp.core.arrays import Array, ndim
 from pgp.core.tree import walk
@@ -15,7 +16,7 @@ from pgp.inputs.columns import NUMBERS
 from pgp.kernels import Kernel
 from pgp.plots import canvas
 from pgp.plots.quantity import Quantity
-from pgp.plots.roles import Held, extent, moving
+from pgp.plots.roles import extent, moving
 from pgp.terms import Selection
 
 _LEAST_CELLS = 4900
@@ -31,6 +32,7 @@ def surface(
     *,
     component: Selection = None,
     scale: str | None = None,
+    noise: bool = False,
     data: bool = True,
     axes: Any = None,
 ) -> Any:
@@ -44,6 +46,8 @@ def surface(
     ----------
     fit, component, scale, data
         As for `band`.
+    noise : bool
+        Map the mean and sd of new observations instead.
     x : inputs, optional
         Where to draw: a grid, or scattered points. By default, a grid over the data, with any
         other columns held fixed as in `band`.
@@ -51,11 +55,9 @@ def surface(
         Two Matplotlib axes.
     """
     quantity, new = Quantity.of(fit, x, component, scale)
-    chart = _Chart.of(quantity, new)
+    chart = _Chart.of(quantity, new, noise, data)
     table = quantity.table
-    y = chart.quantity.y if data else None
-    if y is not None and chart.remark and not quantity.classes:
-        y = None  # they vary with what is held, so their colours would mislead
+    y = chart.y
     own_figure = axes is None
     apart = own_figure and y is not None and len(table) > _CROWD
     axes = canvas.panels(axes, 2 + apart, 2 + apart, chart.panel_size, sharex=True, sharey=True)
@@ -69,14 +71,13 @@ def surface(
     sds = chart.summary["sd"].to_numpy()
     chart.colour_bar(sd_ax, chart.fill(sd_ax, sds, cmap="magma", vmin=0))
     mean_ax.set_title(f"{quantity.label}: mean")
-    sd_ax.set_title(f"{quantity.label}: sd")
+    sd_ax.set_title(f"{quantity.label}: sd" + ", with noise" * noise)
     if apart:
         assert y is not None
         chart.crowd(axes[0], y, **colours)
         axes[0].set_title(f"{quantity.label}: data")
-    elif data:
-        # A fixed shuffle, since evenly spaced rows of a grid would make stripes.
-        shown = np.sort(np.random.default_rng(0).permutation(len(table))[:_CROWD])
+    elif data and len(table):
+        shown = _some(len(table), _CROWD)
         where = [values[shown] for values in chart.places(table)]
         size = float(np.clip(5000 / len(shown), 5, 30))
         sd_ax.scatter(*where, s=size / 5, color="white", linewidths=0)
@@ -93,7 +94,7 @@ def surface(
 
 def draw_mean(ax: Any, quantity: Quantity, new: Table | None) -> None:
     """The map of the mean alone."""
-    chart = _Chart.of(quantity, new)
+    chart = _Chart.of(quantity, new, noise=False, data=False)
     drawn = chart.fill(ax, chart.summary["mean"].to_numpy(), cmap="viridis")
     chart.colour_bar(ax, drawn).set_label(quantity.label)
     chart.frame(ax)
@@ -110,25 +111,26 @@ class _Chart:
     """On the sphere, the longitude at which the map is cut. Those below it gain 360°."""
     points: list[Array]
     summary: pd.DataFrame
+    y: Array | None
     remark: str
 
     @classmethod
-    def of(cls, quantity: Quantity, new: Table | None) -> "_Chart":
+    def of(cls, quantity: Quantity, new: Table | None, noise: bool, data: bool) -> "_Chart":
         table = quantity.table
+        if new is None and quantity.needs_own_rows(noise):
+            new = table
         keys = _two_inputs(quantity, table if new is None else new)
         west = None
         if keys == quantity.roles.sphere:
             west = _cut((table if new is None else new).numbers(keys[0]))
         rows: Rows
-        remarks = []
+        y = quantity.y if data else None
+        remark = ""
         if new is None:
-            everything = [np.arange(len(table))]
-            shared = quantity.without_effects(everything)
-            if dropped := [name for name in quantity.names if name not in shared.names]:
-                remarks.append("without " + ", ".join(dropped))
-            quantity = shared
-            held = Held.of(table, quantity.roles, keys, everything)
-            remarks.append(str(held))
+            quantity, held, remark = quantity.holding(keys, [np.arange(len(table))], effects=noise)
+            if y is not None and held and quantity.can_adjust:
+                y = quantity.adjusted(held, keys, [_some(len(table), _MOST_CELLS)])
+                remark += "; data adjusted to match"
             points = _grid(_places(table, keys, west), [extent(table, key) for key in keys], west)
             own = dict(zip(keys, points, strict=True))
             if west is not None:  # back to the table's convention, which other terms may read
@@ -139,8 +141,8 @@ class _Chart:
         else:
             rows = new
             points = _places(new, keys, west)
-        remark = "; ".join(filter(None, remarks))
-        return cls(quantity, keys, west, points, quantity.summary(rows, 0.5), remark)
+        summarise = quantity.observations().observed if noise else quantity.summary
+        return cls(quantity, keys, west, points, summarise(rows, 0.5), y, remark)
 
     def places(self, rows: Rows) -> list[Array]:
         return _places(rows, self.keys, self.west)
@@ -197,9 +199,7 @@ class _Chart:
             edges: Any = round(math.sqrt(cells))
         else:
             edges = [np.r_[line[0], (line[1:] + line[:-1]) / 2, line[-1]] for line in lines]
-        counts, across, up = np.histogram2d(*where, bins=edges)
-        totals = np.histogram2d(*where, bins=(across, up), weights=y[known])[0]
-        means = totals / np.where(counts, counts, np.nan)
+        means, across, up, _ = stats.binned_statistic_2d(*where, y[known], bins=edges)
         ax.pcolormesh(across, up, means.T, rasterized=True, **colours)
 
     def colour_bar(self, ax: Any, drawn: Any) -> Any:
@@ -219,7 +219,9 @@ class _Chart:
         if self.west is not None:
             ax.xaxis.set_major_formatter(lambda lon, _: _degrees((lon + 180) % 360 - 180, "WE"))
             ax.yaxis.set_major_formatter(lambda lat, _: _degrees(lat, "SN"))
-            ax.xaxis.get_major_locator().set_params(nbins=5, steps=[1, 2, 3, 5, 6, 10])
+            for axis, values in zip((ax.xaxis, ax.yaxis), self.points, strict=True):
+                steps = [1, 3, 6, 9, 10] if np.ptp(values) > 100 else [1, 2, 5, 10]
+                axis.get_major_locator().set_params(nbins=6, steps=steps)
 
 
 def _two_inputs(quantity: Quantity, rows: Rows) -> list[Key]:
@@ -269,6 +271,11 @@ def _grid(places: list[Array], ends: list[tuple[float, float]], west: float | No
             step = math.ceil(len(line) / math.sqrt(_MOST_CELLS))
             lines[k] = np.unique(np.r_[line[::step], line[-1]])
     return [values.ravel() for values in np.meshgrid(*lines)]
+
+
+def _some(length: int, most: int) -> Array:
+    """Rows from a fixed shuffle, since evenly spaced rows of a grid would make stripes."""
+    return np.sort(np.random.default_rng(0).permutation(length)[:most])
 
 
 def _limits(means: Array, y: Array | None) -> tuple[float, float]:

@@ -1,20 +1,21 @@
 """What a picture shows of a fit, and the data that belong on the same scale."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pgp.conditional.view import Response, View
+from pgp.conditional.response import Response
+from pgp.conditional.view import View
 from pgp.core.arrays import Array
 from pgp.errors import InputError
-from pgp.inputs import Key, Rows, Table
+from pgp.inputs import Key, Rows, Stacked, Table
 from pgp.inputs.functionals import read_rows
 from pgp.plots.canvas import name_of
-from pgp.plots.roles import Roles, varies_within
+from pgp.plots.roles import Held, Roles, varies_within
 from pgp.terms import Component, Selection, select
 
 
@@ -101,6 +102,12 @@ class Quantity:
         """What 0, 1, … stand for, if y is a class."""
         return self.response.classes if self.response else None
 
+    def needs_own_rows(self, noise: bool) -> bool:
+        """Whether it depends on something given by row, which has no value between the data."""
+        if noise:
+            return self.observations().noise_by_row
+        return bool(self.response and getattr(self.response.likelihood, "by_row", False))
+
     @cached_property
     def y(self) -> Array | None:
         """The data on this scale, with NaN in the rows that observe something else."""
@@ -112,13 +119,19 @@ class Quantity:
             alike = np.not_equal(self.table.constant_weight, 0)
         else:
             alike = flags.get(self.wrt, False) & self._additive
-        return np.where(alike, source.y, np.nan) if np.any(alike) else None
+        return np.where(alike, source.y, np.nan) if np.any(alike) and len(source.y) else None
 
     def summary(self, rows: Rows, prob: float) -> pd.DataFrame:
         """The mean, sd and interval at each row."""
         if self.response:
             return self.response.expected(rows, self.names, prob)
         return self.view.summarise(self._asked(rows), self.names, prob)
+
+    def summaries(self, rows: Rows, prob: float, noise: bool, **given: Any) -> list[pd.DataFrame]:
+        """With `noise` that of new observations, and then `summary`."""
+        if noise:
+            return [self.observations().observed(rows, prob, **given), self.summary(rows, prob)]
+        return [self.summary(rows, prob)]
 
     def sample(self, rows: Rows, n: int, rng: np.random.Generator) -> Array:
         """(n, L) joint draws."""
@@ -138,17 +151,13 @@ class Quantity:
             )
         return self.view.response
 
-    def shifted(self, y: Array, by: Array) -> Array:
-        """Data as they would be with F lower by `by`. It needs `can_shift`."""
-        return y - by if self._additive else y * np.exp(-by)
+    def holding(
+        self, followed: list[Key], members: Sequence[Array], effects: bool
+    ) -> tuple["Quantity", Held, str]:
+        """What to draw in panels with these rows of the data, how, and a remark that says so.
 
-    @property
-    def can_shift(self) -> bool:
-        """Whether the link says how the data would move with F."""
-        return self.wrt is None and (self._additive or getattr(self.response, "is_log", False))
-
-    def without_effects(self, members: Sequence[Array]) -> "Quantity":
-        """Without the components of zero mean whose groups vary among the rows of one panel."""
+        Unless `effects`, components of zero mean are left out if their groups share a panel.
+        """
         table = self.table
 
         def is_effect(component: Component) -> bool:
@@ -156,10 +165,32 @@ class Quantity:
             groups = Roles.of([component], table).groups
             return centred and any(varies_within(table.groups((k,)).codes, members) for k in groups)
 
-        kept = [component for component in self.components if not is_effect(component)]
-        if not Roles.of(kept, table).inputs:
-            return self
-        return Quantity(self.view, [c.name for c in kept], self.wrt, self.response, self.whole)
+        kept = [component for component in self.components if effects or not is_effect(component)]
+        quantity = self
+        if set(followed) <= set(Roles.of(kept, table).numeric):
+            quantity = replace(self, names=[component.name for component in kept])
+        held = Held.of(table, quantity.roles, followed, members)
+        left_out = ", ".join(name for name in self.names if name not in quantity.names)
+        remarks = [left_out and f"without {left_out}", str(held)]
+        return quantity, held, "; ".join(filter(None, remarks))
+
+    @property
+    def can_adjust(self) -> bool:
+        """Whether the link says how the data would move with F."""
+        known = self._additive or bool(self.response and self.response.is_log)
+        return known and self.wrt is None and self.table.pointwise
+
+    def adjusted(self, held: Held, followed: list[Key], members: Sequence[Array]) -> Array:
+        """Partial residuals: the data of `members` as if at the held values, and NaN elsewhere."""
+        assert self.y is not None
+        index = np.concatenate(members)
+        own = self.table.take(index)
+        panel = np.repeat(np.arange(len(members)), list(map(len, members)))
+        both = Stacked(own, held.rows(panel, {key: own.numbers(key) for key in followed}))
+        means = self.view.summarise(both, self.names, 0.5)["mean"].to_numpy()
+        effect = np.full(len(self.y), np.nan)
+        effect[index] = np.subtract(*np.split(means, 2))
+        return self.y - effect if self._additive else self.y * np.exp(-effect)
 
     @property
     def _additive(self) -> bool:

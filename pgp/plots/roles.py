@@ -25,6 +25,7 @@ class Roles:
     """Those along which F curves, or failing that, all that a kernel reads as numbers."""
     covariates: list[Key]
     """The other numbers: those of linear terms and of means, and the multipliers of `Scaled`."""
+    multipliers: list[Key]
     groups: list[Key]
     """The labels that kernels read."""
     labels: list[Key]
@@ -61,6 +62,7 @@ class Roles:
         return cls(
             inputs=inputs,
             covariates=[key for key in _distinct([numeric, means.numeric]) if key not in inputs],
+            multipliers=multipliers,
             groups=groups,
             labels=_distinct([groups, *map(table.keys, means.labelled)]),
             joint=max(together, key=len, default=[]),
@@ -87,7 +89,7 @@ class Held:
         """`members` are the rows of the data in each panel."""
         others = [key for key in roles.inputs + roles.covariates if key not in followed]
         numbers = {
-            key: _typical(table.numbers(key))
+            key: _typical(table.numbers(key), key in roles.multipliers)
             for key in others
             if varies_within(table.numbers(key), members)
         }
@@ -148,9 +150,12 @@ def _distinct(lists: Iterable[Iterable[Key]]) -> list[Key]:
     return list(dict.fromkeys(key for keys in lists for key in keys))
 
 
-def _typical(values: Array) -> float:
-    """A median that occurs in the data, since a user's function may be defined only there."""
-    return float(np.quantile(values, 0.5, method="higher"))
+def _typical(values: Array, multiplies: bool) -> float:
+    """A median that occurs in the data, since a user's function may be defined only there.
+
+    A multiplier's zeros are left out, since they would hide its curve.
+    """
+    return float(np.quantile(values[values != 0] if multiplies else values, 0.5, method="higher"))
 
 
 def _written(value: float, kind: str) -> str:
