@@ -3,6 +3,9 @@ site_description: Gaussian processes for PyMC
 theme:
   name: material
   font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+hooks: [tools/notebook_pages.py]
+validation: { omitted_files: warn, anchors: warn }
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
@@ -19,16 +22,28 @@ plugins:
             members_order: source
             heading_level: 3
 nav:
-  - index.md
-  - mathematics.md
-  - inputs.md
-  - kernels.md
-  - solvers.md
-  - hierarchical.md
-  - checking.md
-  - from-pymc.md
-  - saving.md
-  - troubleshooting.md
-  - benchmarks.md
-  - architecture.md
-  - api.md
+  - Start:
+      - index.md
+      - tutorial.md
+      - choosing.md
+      - from-pymc.md
+  - Models:
+      - inputs.md
+      - kernels.md
+      - likelihoods.md
+      - hierarchical.md
+      - maps.md
+  - Results:
+      - checking.md
+      - forecasts.md
+      - questions.md
+      - plots.md
+      - saving.md
+  - Notebooks: [] # filled by the hook
+  - Reference:
+      - api.md
+      - troubleshooting.md
+      - solvers.md
+      - mathematics.md
+      - benchmarks.md
+      - architecture.md

@@ -4,9 +4,11 @@ import doctest
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import pymc as pm
 import pytest
 
 import pgp
@@ -23,9 +25,20 @@ PAGES = [
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}
-    for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
-        exec(compile(block, page.name, "exec"), scope)
-    plt.close("all")
+    sample = pm.sample
+
+    def few_draws(draws=1000, **options):
+        if sys._getframe(1).f_globals is scope:  # pgp's own checks need the draws they ask for
+            draws = min(draws, 100)
+            options |= {"tune": 300, "chains": 2, "progressbar": False}
+        return sample(draws, **options)
+
+    monkeypatch.setattr(pm, "sample", few_draws)
+    text = page.read_text()
+    for block in re.finditer(r"(?s)```python\n(.*?)```", text):
+        above = "\n" * text.count("\n", 0, block.start(1))  # so that errors name the page's line
+        exec(compile(above + textwrap.dedent(block[1]), str(page), "exec"), scope)
+        plt.close("all")
 
 
 @pytest.mark.parametrize("owner", [pgp.GP, pgp.PerGroup])
