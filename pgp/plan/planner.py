@@ -193,6 +193,8 @@ class Planner:
 
     def _joined(self, inner: Covariance) -> Covariance | None:
         """`inner` with every other term in weight space."""
+        if self.noise_free and isinstance(inner, SumToZero):
+            inner = inner.for_exact_rows(self.terms, np.isinf(self.precisions))
         held = {term.token for term in inner.terms}
         others = [term for term in self.terms if term.token not in held]
         for term in others:
