@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pgp.conditional.functions import Functions, draw_functions
 from pgp.conditional.summary import summarise
 from pgp.conditional.view import View
 from pgp.core.display import Printable, Section
@@ -16,6 +18,7 @@ from pgp.fits import forecasts, prediction, replication, storage
 from pgp.fits.fit import Fit
 from pgp.fits.view import view_of
 from pgp.inputs.functionals import read_rows
+from pgp.parameters.values import count
 from pgp.plan.sites import ObservedSite
 from pgp.plots.fitted import plot
 from pgp.terms import Selection, select
@@ -124,6 +127,35 @@ class Posterior(Printable):
         conditionals = self._fit.conditionals(question.positions, progressbar)
         summary = summarise(conditionals, question.rows, names, prob, outcome)
         return summary.set_axis(question.table.index)
+
+    def functions(
+        self,
+        n: int | None = None,
+        random_seed: Any = None,
+        *,
+        draws: int | None = None,
+        progressbar: bool = True,
+    ) -> Functions:
+        """Draws of F as one callable `g`: ``g(x)`` has a row for each, the same at every call.
+
+        Kernels are drawn through random features, and ``g.error`` reports what that costs.
+
+        Parameters
+        ----------
+        n : int, optional
+            How many functions in all, each from a posterior draw that is picked at random.
+        draws : int, optional
+            Or how many per chain. By default there is one for each draw, chain by chain.
+        """
+        if n is not None and draws is not None:
+            raise InputError("Give n, the functions in all, or draws, those per chain; not both.")
+        fit = self._fit
+        rng = np.random.default_rng(random_seed)
+        trace = fit.trace
+        positions = trace.positions(draws) if n is None else trace.at_random(count(n, "n"), rng)
+        conditionals = fit.each(positions, "Drawing functions", progressbar)
+        with closing(conditionals):
+            return draw_functions(conditionals, fit.table, fit.components, 1, rng)
 
     def posterior_predictive(
         self, *, draws: int | None = None, random_seed: Any = None, progressbar: bool = True

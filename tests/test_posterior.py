@@ -523,3 +523,14 @@ def test_a_clone_sampled_before_the_original_was_given_other_data():
     assert_allclose(pgp.posterior({"sigma": 0.3}, model=model).summary(X)["mean"], 2 * truth)
     with pytest.raises(pgp.InputError, match="not a copy"):
         pgp.posterior(idata, model=clone)
+
+
+def test_functions_follow_each_draw_and_stay_the_same():
+    case, new, thetas = CASES["basis"], NEW[NEW["id"] < "g"], THETAS[:2]
+    fit = pgp.posterior(trace(theta=np.tile(thetas, (300, 1))), model=observed_model(case))
+    g = fit.functions(random_seed=0)
+    for k, theta in enumerate(thetas):
+        truth = case.reference(theta)
+        assert_gaussian_moments(g(new)[k::2], truth.mean(new), truth.cov(new))
+    assert_allclose(g(new[:2]), g(new)[:, :2])
+    assert fit.functions(5)(new).shape == fit.functions(draws=5)(new).shape == (5, len(new))

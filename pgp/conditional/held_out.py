@@ -17,7 +17,7 @@ from pgp.covariance.roots import lower_factor, solve_lower
 from pgp.errors import InputError
 from pgp.plan.regression import Regression, System
 
-TOO_SMALL = "sigma is too small to leave rows out in float64. Use a larger sigma."
+_TOO_SMALL = "sigma is too small to leave rows out in float64. Use a larger sigma."
 _LARGE_GROUP = 300
 
 type _Terms = tuple[float, float, Array, Array]
@@ -37,7 +37,7 @@ def leave_rows_out(fit: Gaussian, rng: np.random.Generator) -> HeldOut:
     solved = _solved(fit)
     precision = fit.on_rows.factor.inverse_diagonal()
     if (precision <= 0).any() or np.isinf(precision).any():
-        raise InputError(TOO_SMALL)
+        raise InputError(_TOO_SMALL)
     error = solved / precision
     logdet = -np.log(precision)
     quadratic = solved * error
@@ -46,7 +46,9 @@ def leave_rows_out(fit: Gaussian, rng: np.random.Generator) -> HeldOut:
         logdet[row], quadratic[row], error[row], deviation[row] = _refitted(fit, row, rng)
     scale = Scale.of(fit).without(quadratic, np.ones(len(error)))
     replicate = fit.data.y - error + scale.draw_sd(rng) * deviation
-    return HeldOut(scale.log_density(logdet, quadratic, 1), replicate)
+    logp = scale.log_density(logdet, quadratic, 1)
+    fit.doubts.about_held_out(logp)
+    return HeldOut(logp, replicate)
 
 
 def leave_groups_out(fit: Gaussian, groups: Sequence[Array], rng: np.random.Generator) -> HeldOut:
@@ -72,6 +74,7 @@ def leave_groups_out(fit: Gaussian, groups: Sequence[Array], rng: np.random.Gene
         scale = whole.without(quadratic, len(rows))
         logp[k] = scale.log_density(logdet, quadratic, len(rows))
         replicate[rows] = fit.data.y[rows] - error + scale.draw_sd(rng) * deviation
+    fit.doubts.about_held_out(logp)
     return HeldOut(logp, replicate)
 
 
@@ -84,20 +87,22 @@ def without(fit: Gaussian, rows: Array) -> Gaussian:
         sigma=take(fit.data.noise_sd(), kept),
         offset=take(fit.data.offsets(), kept),
     )
-    solver = fit.regression.solver
-    return Gaussian(Regression(fit.components, data, "auto" if isinstance(solver, str) else solver))
+    solver = "auto" if isinstance(fit.regression.solver, str) else fit.regression.solver
+    return Gaussian(Regression(fit.components, data, solver), said=fit.doubts.said)
 
 
 def on_rows(fit: Gaussian) -> System:
     """The system on the data's own rows, if each has a density given the others."""
     system = fit.on_rows
+    if system.factor.nullity and np.all(system.noise):
+        raise InputError(_TOO_SMALL)
     if system.factor.nullity:
         raise InputError(
             "Without noise, some rows are determined exactly by the others, so their held-out "
             "density is infinite. Use sigma > 0, or drop the repeated rows."
         )
     if system.factor.least_pivot < 1e3 * EPSILON and any(term.centred for term in fit.terms):
-        raise InputError(TOO_SMALL)
+        raise InputError(_TOO_SMALL)
     return system
 
 
@@ -105,7 +110,7 @@ def checked_factor(matrix: Array) -> Array:
     """The Cholesky factor of held-out rows' covariance or precision."""
     factor = lower_factor(matrix)
     if factor is None:
-        raise InputError(TOO_SMALL)
+        raise InputError(_TOO_SMALL)
     return factor
 
 

@@ -77,12 +77,12 @@ class Fit:
             site.regression if isinstance(site, ObservedSite) else site, "solver", "auto"
         )
 
-    def at(self, draw: Draw) -> Gaussian | GivenLatents:
-        """The conditional for one draw."""
+    def at(self, draw: Draw, said: set[str] | None = None) -> Gaussian | GivenLatents:
+        """The conditional for one draw. Those that share `said` give each warning once."""
         site = self.site
         bind = self.trace.bind(draw)
         if isinstance(site, ObservedSite):
-            return Gaussian(site.regression, bind)
+            return Gaussian(site.regression, bind, said)
         return GivenLatents(site.components, site.latents, bind)
 
     def given(self, draw: Draw) -> tuple[GivenParameters, Array]:
@@ -100,7 +100,9 @@ class Fit:
 
     def each(self, draws: Sequence[Draw], description: str, progressbar: bool) -> Generator[Any]:
         """The conditionals in turn, so that memory does not grow with their number."""
-        yield from map(self.at, self._tracked(draws, description, progressbar))
+        said: set[str] = set()
+        for draw in self._tracked(draws, description, progressbar):
+            yield self.at(draw, said)
 
     def each_given(
         self, draws: Sequence[Draw], description: str, progressbar: bool

@@ -137,7 +137,9 @@ def _under_noise(
         logdets = np.bincount(steps, np.log(found.variances))
         quadratics = np.bincount(steps, found.errors**2 / found.variances)
         scale = Scale.of(conditional).without(_from_each_on(quadratics), _from_each_on(sizes))
-        yield scale.log_density(logdets, quadratics, sizes)
+        logp = scale.log_density(logdets, quadratics, sizes)
+        conditional.doubts.about_held_out(logp)
+        yield logp
 
 
 def _under_likelihood(

@@ -22,6 +22,8 @@ from pgp.parameters.values import ANY_SIGN, NON_NEGATIVE, number
 from pgp.plan.observations import row_values
 from pgp.plan.sites import ObservedSite
 
+_CHECKED_EVERY = 16  # draws; a check for rounding costs half as much as a draw of the weights
+
 
 @dataclass(frozen=True)
 class Drawn:
@@ -192,6 +194,8 @@ def _draw_through_weights(
     values = drawn.components
     weights = []
     for k, conditional in enumerate(fit.each(draws, "Predicting", progressbar)):
+        if k % _CHECKED_EVERY == 0:
+            conditional.doubts.about_fit()
         factor = conditional.factor
         assert isinstance(factor, LowRankFactor)
         mean = factor.weights(conditional.system.residual[:, None])[:, 0]

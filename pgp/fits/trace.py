@@ -88,6 +88,11 @@ class Trace:
         size = self.posterior.sizes["draw"]
         return [divmod((2 * k + 1) * chains * size // (2 * total), size) for k in range(total)]
 
+    def at_random(self, total: int, rng: np.random.Generator) -> list[Draw]:
+        """So many draws, none repeated until all have been taken."""
+        positions = self.positions()
+        return [positions[k] for k in np.resize(rng.permutation(len(positions)), total)]
+
     def bind(self, draw: Draw) -> Bind:
         """Gives declarations the values of one draw."""
         return self._binder.at(self._lookup(draw))
