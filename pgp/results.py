@@ -190,7 +190,8 @@ class Posterior(Printable):
         ----------
         by : str, list, Series or array, optional
             Leave out whole groups instead: those of some columns, or of one label for each row,
-            such as spatial blocks. The log density is then one per group.
+            such as spatial blocks. The log density is then one per group. Under `pgp.Vecchia`, a
+            group of thousands is scored by the ratio of the approximations with it and without.
 
         Warns
         -----

@@ -534,3 +534,21 @@ def test_functions_follow_each_draw_and_stay_the_same():
         assert_gaussian_moments(g(new)[k::2], truth.mean(new), truth.cov(new))
     assert_allclose(g(new[:2]), g(new)[:, :2])
     assert fit.functions(5)(new).shape == fit.functions(draws=5)(new).shape == (5, len(new))
+
+
+@pytest.mark.parametrize("solver", ["dense", pgp.Vecchia(11), pgp.Inducing(5)])
+@pytest.mark.parametrize("nu", [None, 3.0])
+def test_a_large_group_is_refitted_to_the_same_density(solver, nu, monkeypatch):
+    fit = series_fit(solver=solver, nu=nu)
+    direct = fit.leave_one_out("part")["log_likelihood"]["obs"]
+    monkeypatch.setattr("pgp.conditional.held_out._refit_is_cheaper", lambda *_: True)
+    assert_allclose(fit.leave_one_out("part")["log_likelihood"]["obs"], direct, rtol=1e-6)
+
+
+def test_weights_under_collinear_vague_priors_are_not_drawn_by_the_short_cut():
+    with pm.Model():
+        twins = [GP(name, kernel=kernels.Constant(1e9)) for name in "ab"]
+        (twins[0] + twins[1]).observe("y", X, Y, pm.Flat("sigma"))
+        drawn = pgp.posterior(trace(sigma=[0.3] * 300)).predict([0.0], random_seed=0)
+    assert_gaussian_moments(drawn["total"].values[0], Y.mean(), np.array([[0.09 / 12]]))
+    assert_gaussian_moments(drawn["a"].values[0] / 1e9, 0.0, np.array([[0.5]]))

@@ -171,6 +171,9 @@ def test_after_latent_the_likelihood_is_unknown():
     for ask in (lambda: fit.predict(NEW, noise=True), lambda: fit.summary(NEW, scale="response")):
         with pytest.raises(pgp.InputError, match=r"not know the likelihood.*posterior_predictive"):
             ask()
+    held = fit.leave_one_out(progressbar=False)["log_likelihood"]["obs"].values[0]
+    rates = np.exp(VALUES @ np.linalg.cholesky(KERNEL(ROWS, ROWS)).T)
+    assert_allclose(held, stats.poisson.logpmf(ROWS["y"], rates))
     noisy = fit.summary(NEW, noise=True, sigma=2.0)
     assert_allclose(noisy["sd"] ** 2, fit.summary(NEW)["sd"] ** 2 + 4)
 

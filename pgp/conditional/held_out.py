@@ -13,12 +13,16 @@ from pgp.conditional.gaussian import Gaussian
 from pgp.conditional.student import Scale
 from pgp.core.arrays import EPSILON, Array, take
 from pgp.core.limits import require_memory
+from pgp.covariance.base import Covariance
+from pgp.covariance.inducing.factor import penalty_in
 from pgp.covariance.roots import lower_factor, solve_lower
 from pgp.errors import InputError
+from pgp.plan.planner import Solver, approximation_in
 from pgp.plan.regression import Regression, System
 
 _TOO_SMALL = "sigma is too small to leave rows out in float64. Use a larger sigma."
 _LARGE_GROUP = 300
+_NEIGHBOUR_SEARCH = 30  # gradients
 
 type _Terms = tuple[float, float, Array, Array]
 """Some rows' log determinant and quadratic form, y less its mean, and a draw about that mean."""
@@ -54,10 +58,7 @@ def leave_rows_out(fit: Gaussian, rng: np.random.Generator) -> HeldOut:
 def leave_groups_out(fit: Gaussian, groups: Sequence[Array], rng: np.random.Generator) -> HeldOut:
     """Each set of rows, jointly, given the rest."""
     solved = _solved(fit)
-    flops = fit.layout.cost().flops
-    # A grid with a hole in it has no structure, and an approximation would be another one.
-    refits = not fit.layout.needs_equal_noise and isinstance(fit.regression.solver, str)
-    large = [refits and len(rows) > _LARGE_GROUP and len(rows) ** 3 > flops for rows in groups]
+    large = [_refit_is_cheaper(fit.layout, len(rows)) for rows in groups]
     small = [rows for rows, is_large in zip(groups, large, strict=True) if not is_large]
     most = max(map(len, small), default=0)
     require_memory(4 * most**2, f"Leaving out {most:,} rows at once", "Use smaller groups.")
@@ -87,8 +88,14 @@ def without(fit: Gaussian, rows: Array) -> Gaussian:
         sigma=take(fit.data.noise_sd(), kept),
         offset=take(fit.data.offsets(), kept),
     )
-    solver = "auto" if isinstance(fit.regression.solver, str) else fit.regression.solver
+    solver = solver_for_subset(fit.layout)
     return Gaussian(Regression(fit.components, data, solver), said=fit.doubts.said)
+
+
+def solver_for_subset(covariance: Covariance) -> Solver:
+    """What solves some of the covariance's rows in the same way."""
+    approximation = approximation_in(covariance)
+    return "auto" if approximation is None else approximation.solver_for_subset()
 
 
 def on_rows(fit: Gaussian) -> System:
@@ -114,6 +121,13 @@ def checked_factor(matrix: Array) -> Array:
     return factor
 
 
+def _refit_is_cheaper(covariance: Covariance, size: int) -> bool:
+    if size <= _LARGE_GROUP or covariance.needs_equal_noise:  # a hole would spoil a grid
+        return False
+    gradients = _NEIGHBOUR_SEARCH if covariance.name == "vecchia" else 1
+    return size**3 > gradients * covariance.cost().flops
+
+
 def _from_precision(precision: Array, solved: Array, rng: np.random.Generator) -> _Terms:
     factor = checked_factor(precision)
     white = solve_lower(factor, solved[:, None])
@@ -130,7 +144,8 @@ def _refitted(fit: Gaussian, rows: Array, rng: np.random.Generator) -> _Terms:
     error = fit.data.y[rows] - take(fit.data.offsets(), rows) - mean
     sd = take(fit.data.noise_sd(), rows)
     white = rng.standard_normal(len(rows))
-    if not isinstance(fit.regression.solver, str):  # two approximations' densities have no ratio
+    # Vecchia orders the rest anew. The error that this puts in a ratio would swamp a few rows.
+    if fit.layout.name == "vecchia" and not _refit_is_cheaper(fit.layout, len(rows)):
         factor = checked_factor(rest.covariance(new, names, names) + np.eye(len(rows)) * sd**2)
         quadratic = (solve_lower(factor, error[:, None]) ** 2).sum()
         return 2 * np.log(factor.diagonal()).sum(), quadratic, error, factor @ white
@@ -142,7 +157,7 @@ def _refitted(fit: Gaussian, rows: Array, rng: np.random.Generator) -> _Terms:
 def _deviance(system: System) -> Array:
     """The log determinant and the quadratic form."""
     factor = system.factor
-    return np.array([factor.logdet + system.logdet, factor.quadratic(system.residual)])
+    return np.array([factor.logdet - penalty_in(factor) + system.logdet, factor.quadratic(system.residual)])
 
 
 def _solved(fit: Gaussian) -> Array:

@@ -139,7 +139,9 @@ class Response:
     def held_out(self, new: Table, offset: Any = None) -> Array | None:
         """The y in a new table, with NaN where it is missing, or None if that is not known."""
         key = self.data.table.response
-        if key is None or key not in new.raw:
+        if key is None and self.name not in self.data.table.used:
+            key = self.name
+        if key not in new.raw:
             return None
         column = new.column(key)
         if self.likelihood and self.likelihood.labels:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgp.conditional.held_out import checked_factor
+from pgp.conditional.held_out import checked_factor, solver_for_subset
 from pgp.core.arrays import Array, spread
 from pgp.core.limits import chunks, require_memory
 from pgp.covariance.base import Covariance, Factor
@@ -18,7 +18,7 @@ from pgp.covariance.repeats import SortedFactor
 from pgp.covariance.roots import solve_lower, triangle
 from pgp.covariance.state_space.factor import KalmanFactor
 from pgp.covariance.zero import Diagonal
-from pgp.plan.planner import Planner, Solver
+from pgp.plan.planner import Planner
 
 _BATCH = 1000  # rows whose Cholesky factor costs about as much as planning a fit
 _STEP = 64  # rows in one update of the weights
@@ -35,12 +35,10 @@ class Innovations:
     variances: Array
 
 
-def innovations(
-    factor: Factor, residual: Array, times: Array, start: float, solver: Solver
-) -> Innovations:
+def innovations(factor: Factor, residual: Array, times: Array, start: float) -> Innovations:
     """Those of the rows whose `times` are `start` or later, in the order of the rows."""
     found = _filtered(factor, residual, times, start)
-    found = found or _by_batches(factor, residual, times, start, solver)
+    found = found or _by_batches(factor, residual, times, start)
     future = times >= start
     return Innovations(found.errors[future], found.variances[future])
 
@@ -119,11 +117,10 @@ def _with_weights(rows: Array, past: Array, future: Array) -> Innovations:
     return found
 
 
-def _by_batches(
-    factor: Factor, residual: Array, times: Array, start: float, solver: Solver
-) -> Innovations:
+def _by_batches(factor: Factor, residual: Array, times: Array, start: float) -> Innovations:
     """Takes rows off the end, a batch at a time. `kept` are those that `factor` is still of."""
     whole = factor.covariance
+    solver = solver_for_subset(whole)
     noise = spread(factor.noise, len(times))
     found = Innovations(np.zeros(len(times)), np.ones(len(times)))
     kept = np.arange(len(times))
@@ -144,7 +141,6 @@ def _by_batches(
             found.variances[rows] = lower.diagonal() ** -2
         kept = np.delete(kept, last)
         if spoilt or size < future:
-            solver = "auto" if isinstance(solver, str) else solver
             with np.errstate(divide="ignore"):
                 planner = Planner(whole.terms, whole.rows.take(kept), 1 / noise[kept], solver)
             factor = planner.covariance.factor(noise[kept] if np.ptp(noise) else noise[0])

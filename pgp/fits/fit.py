@@ -20,7 +20,6 @@ from pgp.errors import InputError
 from pgp.fits.trace import Draw, Trace
 from pgp.likelihoods.base import Likelihood
 from pgp.model.stand_in import GivenParameters, StandIn
-from pgp.plan.planner import Solver
 from pgp.plan.responses import likelihood_at
 from pgp.plan.sites import LatentSite, ObservedSite, Site, registry_of
 from pgp.terms import total_mean
@@ -69,14 +68,6 @@ class Fit:
         """Whether, under a likelihood, anything but y depends on F."""
         return self.trace.idata.attrs.get(_SHARED) == self.site.name
 
-    @property
-    def solver(self) -> Solver:
-        """What to plan with for a part of the data."""
-        site = self.site
-        return getattr(
-            site.regression if isinstance(site, ObservedSite) else site, "solver", "auto"
-        )
-
     def at(self, draw: Draw, said: set[str] | None = None) -> Gaussian | GivenLatents:
         """The conditional for one draw. Those that share `said` give each warning once."""
         site = self.site
@@ -101,14 +92,14 @@ class Fit:
     def each(self, draws: Sequence[Draw], description: str, progressbar: bool) -> Generator[Any]:
         """The conditionals in turn, so that memory does not grow with their number."""
         said: set[str] = set()
-        for draw in self._tracked(draws, description, progressbar):
+        for draw in self.tracked(draws, description, progressbar):
             yield self.at(draw, said)
 
     def each_given(
         self, draws: Sequence[Draw], description: str, progressbar: bool
     ) -> Iterator[tuple[GivenParameters, Array]]:
         """`given` for each draw in turn."""
-        return map(self.given, self._tracked(draws, description, progressbar))
+        return map(self.given, self.tracked(draws, description, progressbar))
 
     def conditionals(self, draws: Sequence[Draw], progressbar: bool) -> Conditionals:
         """Those of these draws, to summarise."""
@@ -116,7 +107,8 @@ class Fit:
             len(draws), lambda passes: self.each([*draws] * passes, "Summarising", progressbar)
         )
 
-    def _tracked(self, draws: Sequence[Draw], description: str, show: bool) -> Iterator[Draw]:
+    def tracked(self, draws: Sequence[Draw], description: str, show: bool) -> Iterator[Draw]:
+        """The draws in turn, with progress."""
         # On small matrices, BLAS threads spend longer waiting for each other than working.
         with _thread_pools().limit(limits=1) if self._flops < _WORTH_THREADS else nullcontext():
             yield from tracked(draws, description, show)

@@ -41,9 +41,10 @@ def _given_labels(by: Any, table: Table, kept: Array | None) -> dict[str, pd.Ser
         by = {names[k] if distinct else f"x{k}": own for k, own in enumerate(by)}
     given = Table.read(by)
     indexed = not given.index.equals(pd.RangeIndex(len(given)))
+    is_pandas = indexed or isinstance(by, pd.Series | pd.DataFrame)
     rows = np.arange(len(given))
     if len(given) > len(table):  # it also has the rows without a y
-        by_label = given.index.is_unique and table.index.isin(given.index).all()
+        by_label = is_pandas and given.index.is_unique and table.index.isin(given.index).all()
         if kept is not None and len(given) > kept[-1]:
             rows = kept
         elif by_label and not table.index.equals(pd.RangeIndex(len(table))):
@@ -53,10 +54,9 @@ def _given_labels(by: Any, table: Table, kept: Array | None) -> dict[str, pd.Ser
             f"by has {len(given)} labels and the fit has {len(table)} rows. Give one label a row, "
             "or the name of a column."
         )
-    labelled = indexed or isinstance(by, pd.Series | pd.DataFrame)
     index = given.index[rows]
     reordered = index.nlevels == table.index.nlevels and index.isin(table.index).all()
-    if labelled and table.named and not index.equals(table.index) and (indexed or reordered):
+    if is_pandas and table.named and not index.equals(table.index) and (indexed or reordered):
         raise InputError(
             "by and the fit's table have different indexes, so their rows may not correspond. "
             "Align them with .reindex, or use .to_numpy() to match them by position."

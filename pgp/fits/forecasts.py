@@ -5,6 +5,7 @@ are weighted by 1 / p(the future | the past, θ), with Pareto smoothing.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -50,18 +51,16 @@ def leave_future_out(
             "Use an earlier start: it is a value of the column, not a number of rows."
         )
     positions = fit.trace.positions(draws)
-    size = 3 * len(positions) * len(heads)
+    size = 6 * len(positions) * len(heads)
     require_memory(size, "Leave-future-out", "Thin it with draws= (per chain), or start later.")
     each = _under_likelihood if fit.likelihood else _under_noise
     remaining = np.zeros((len(heads) + 1, len(positions)))  # log p(this time on | before it, θ)
     for k, logp in enumerate(each(fit, positions, times, first, steps, progressbar)):
         remaining[:-1, k] = _from_each_on(logp)
-    elpd, seen, pareto_k = np.transpose(
-        [
-            _score(remaining[t] - remaining[t + ahead], remaining[t], fit.trace.kind)
-            for t in tracked(range(origins), "Weighting", progressbar)
-        ]
-    )
+    forecasts = remaining[:origins] - remaining[ahead:]
+    log_weights, pareto_k = _forgetting(remaining[:origins], fit.trace.kind, progressbar)
+    elpd = special.logsumexp(forecasts + log_weights, axis=1)
+    seen = special.logsumexp(forecasts, axis=1) - np.log(len(positions))
     labels = pd.Index(fit.table.column(key).iloc[future[heads[:origins]]])
     dim, coords = dimension_of(labels.rename(key if isinstance(key, str) else None), "time", [])
     good_k = float(np.clip(1 - 1 / np.log10(max(len(positions), 10)), 0, 0.7))
@@ -133,7 +132,7 @@ def _under_noise(
     sizes = np.bincount(steps)
     for conditional in fit.each(draws, "Forecasting", progressbar):
         system = on_rows(conditional)
-        found = innovations(system.factor, system.residual, times, first, fit.solver)
+        found = innovations(system.factor, system.residual, times, first)
         logdets = np.bincount(steps, np.log(found.variances))
         quadratics = np.bincount(steps, found.errors**2 / found.variances)
         scale = Scale.of(conditional).without(_from_each_on(quadratics), _from_each_on(sizes))
@@ -149,7 +148,7 @@ def _under_likelihood(
     checked = []
     rng = np.random.default_rng(0)
     for k, (given, predictor) in enumerate(fit.each_given(draws, "Forecasting", progressbar)):
-        yield np.bincount(steps, integrated.in_order(given, fit.stand_in, times, first, fit.solver))
+        yield np.bincount(steps, integrated.in_order(given, fit.stand_in, times, first))
         if k % max(1, len(draws) // _CHECKED_DRAWS) == 0:
             checked.append(integrated.by_row(given, fit.stand_in, predictor, rng))
     if message := integrated.doubts_about_sites(checked):
@@ -160,19 +159,17 @@ def _from_each_on(values: Array) -> Array:
     return np.cumsum(values[::-1])[::-1]
 
 
-def _score(forecast: Array, future: Array, kind: str) -> tuple[float, float, float]:
-    """One origin's log predictive density, the same without weights, and the weights' Pareto k."""
+def _forgetting(futures: Array, kind: str, progressbar: bool) -> tuple[Array, Array]:
+    """Log weights that divide out (origins, draws) log densities, and each origin's Pareto k."""
     from arviz_stats.base import array_stats
 
-    seen = special.logsumexp(forecast) - np.log(len(forecast))
-    if np.ptp(future) <= 1e-9 * np.abs(future).max():  # one point, or nothing depends on the draw
-        return seen, seen, np.inf if kind == "point" else 0.0
-    try:
-        log_weights, pareto_k = array_stats.psislw(future)  # it takes what is to be divided out
-    except ValueError:  # too few distinct draws to fit a tail to
-        log_weights = special.log_softmax(-future)
-        pareto_k = np.inf
-    return special.logsumexp(forecast + log_weights), seen, float(pareto_k)
+    log_weights = special.log_softmax(-futures, axis=1)
+    varies = np.ptp(futures, axis=1) > 1e-9 * np.abs(futures).max(axis=1)
+    pareto_k = np.where(varies | (kind == "point"), np.inf, 0.0)
+    for origin in tracked(np.flatnonzero(varies).tolist(), "Weighting", progressbar):
+        with suppress(ValueError):  # too few distinct draws to fit a tail to
+            log_weights[origin], pareto_k[origin] = array_stats.psislw(futures[origin])
+    return log_weights, pareto_k
 
 
 def _doubts(fit: Fit, doubtful: Array, good_k: float, labels: pd.Index) -> str:

@@ -21,7 +21,6 @@ from pgp.core.limits import require_memory
 from pgp.covariance.base import Factor
 from pgp.likelihoods.quadrature import Gaussians, Tilted, tilt
 from pgp.model.stand_in import GivenParameters, StandIn
-from pgp.plan.planner import Solver
 
 _SWEEPS = 3
 _CORRECTED_PAIRS = 2500  # corrected rows × rows: each pair costs about 100 densities a draw
@@ -117,12 +116,10 @@ def by_group(
     )
 
 
-def in_order(
-    given: GivenParameters, stand_in: StandIn, times: Array, start: float, solver: Solver
-) -> Array:
+def in_order(given: GivenParameters, stand_in: StandIn, times: Array, start: float) -> Array:
     """log p(y_i | the earlier rows, the draw's parameters) for the rows from `start` on."""
     sites, cavities = given.refined(given.sites(stand_in), _SWEEPS)
-    found = innovations(given.factor(sites), sites.mean - given.shift, times, start, solver)
+    found = innovations(given.factor(sites), sites.mean - given.shift, times, start)
     future = times >= start
     forecasts = Gaussians(cavities.mean.copy(), cavities.variance.copy())
     forecasts.mean[future] = sites.mean[future] - found.errors

@@ -10,19 +10,15 @@ import xarray as xr
 from pgp.conditional.outcome import ByDraw, Outcome
 from pgp.conditional.student import Scale
 from pgp.core.arrays import Array
-from pgp.core.limits import chunks, require_memory
-from pgp.covariance.low_rank import Features, LowRank
-from pgp.covariance.low_rank.factor import LowRankFactor
+from pgp.core.limits import require_memory
 from pgp.errors import InputError, warn
 from pgp.fits.fit import Fit
 from pgp.fits.labels import labelled, point_dimension
 from pgp.fits.trace import Draw
+from pgp.fits.weights import draw_through_weights, has_fixed_features
 from pgp.inputs import Rows, Table
 from pgp.parameters.values import ANY_SIGN, NON_NEGATIVE, number
 from pgp.plan.observations import row_values
-from pgp.plan.sites import ObservedSite
-
-_CHECKED_EVERY = 16  # draws; a check for rounding costs half as much as a draw of the weights
 
 
 @dataclass(frozen=True)
@@ -133,8 +129,8 @@ def draw_components(
     size = (len(names) + 3) * len(draws) * len(new)
     require_memory(size, "These predictions", "Thin them with draws= (per chain), or use summary.")
     drawn = Drawn({name: np.empty((len(draws), len(new))) for name in names}, np.ones(len(draws)))
-    if _has_fixed_features(fit, new, names):
-        _draw_through_weights(fit, new, draws, rng, progressbar, drawn)
+    if has_fixed_features(fit, new, names):
+        draw_through_weights(fit, new, draws, rng, progressbar, drawn.components, drawn.sds)
         return drawn
     for k, conditional in enumerate(fit.each(draws, "Predicting", progressbar)):
         sd = drawn.sds[k] = Scale.of(conditional).draw_sd(rng)
@@ -168,46 +164,3 @@ def draw_outcome(
         if outcome.noise:
             values["observed"][k] = likelihood.draw(predictor, rng)
     return values
-
-
-def _has_fixed_features(fit: Fit, new: Rows, names: Sequence[str]) -> bool:
-    """Whether F at the new rows is one matrix times the weights, in every posterior draw."""
-    if not isinstance(fit.site, ObservedSite):
-        return False
-    covariance = fit.site.regression.planner.covariance
-    if not isinstance(covariance, LowRank) or covariance.inner.terms or not covariance.fixed:
-        return False
-    groupings = {term.by for term in covariance.terms if term.name in names and term.by}
-    finite = all(term.kernel.finite for term in covariance.terms)
-    return finite and all(new.groups(by).known.all() for by in groupings)
-
-
-def _draw_through_weights(
-    fit: Fit,
-    new: Rows,
-    draws: Sequence[Draw],
-    rng: np.random.Generator,
-    progressbar: bool,
-    drawn: Drawn,
-) -> None:
-    """Fill `drawn` by one matrix product for all the draws."""
-    values = drawn.components
-    weights = []
-    for k, conditional in enumerate(fit.each(draws, "Predicting", progressbar)):
-        if k % _CHECKED_EVERY == 0:
-            conditional.doubts.about_fit()
-        factor = conditional.factor
-        assert isinstance(factor, LowRankFactor)
-        mean = factor.weights(conditional.system.residual[:, None])[:, 0]
-        drawn.sds[k] = Scale.of(conditional).draw_sd(rng)
-        deviation = factor.root @ rng.normal(0, drawn.sds[k], factor.root.shape[1])
-        weights.append((mean + deviation) * np.concatenate(factor.loadings))
-        for component in conditional.components:
-            if component.name in values:
-                values[component.name][k] = component.mean_at(new)
-    coefficients = np.array(weights)
-    for design, columns in zip(factor.covariance.designs, factor.slices, strict=True):
-        assert isinstance(design, Features)
-        name = design.term.name
-        for rows in chunks(len(new), max(coefficients.shape)) if name in values else ():
-            values[name][:, rows] += coefficients[:, columns] @ design.matrix_at(new, rows).T

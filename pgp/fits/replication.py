@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from pytensor.compile.mode import Mode
 
 from pgp.conditional.held_out import HeldOut, leave_groups_out, leave_rows_out
 from pgp.conditional.outcome import Outcome
@@ -20,6 +21,8 @@ from pgp.fits.trace import Draw
 from pgp.plan.sites import ObservedSite
 
 _THIN = "Thin it with draws= (per chain)."
+_WORTH_COMPILING = 10_000_000  # draws × rows
+_OVERHEAD = 1000  # of an interpreted graph for one draw, in rows
 
 
 def posterior_predictive(
@@ -157,12 +160,9 @@ def _through_pymc(
             "Build the whole model, and use pgp.posterior(fit.idata, model=model)."
         )
     tree = _sampled(fit, draws)
-    options = {
-        "model": model,
-        "progressbar": progressbar,
-        "extend_inferencedata": True,
-        "compile_kwargs": {"mode": "FAST_COMPILE"},  # Numba would compile for longer than this runs
-    }
+    options = {"model": model, "progressbar": progressbar, "extend_inferencedata": True}
+    if len(fit.trace.positions(draws)) * (len(fit.table) + _OVERHEAD) < _WORTH_COMPILING:
+        options["compile_kwargs"] = {"mode": Mode("py", "fast_compile").including("stabilize")}
     pm.sample_posterior_predictive(tree, random_seed=rng, **options)
     if log_likelihood:
         pm.compute_log_likelihood(tree, **options)
