@@ -24,6 +24,7 @@ from pgp.plots.fitted import plot
 from pgp.terms import Selection, select
 from pgp.validation import health
 from pgp.validation.against_mcmc import validate_fit
+from pgp.validation.coarse_bases import basis_errors
 from pgp.validation.comparison import Validation
 
 _DRAWS = {"prior": ", from the prior", "point": ", a point estimate"}
@@ -244,25 +245,31 @@ class Posterior(Printable):
         """
         return forecasts.leave_future_out(self._fit, on, start, ahead, draws, progressbar)
 
-    def check(self) -> health.Check:
+    def check(self, *, progressbar: bool = True) -> health.Check:
         """Report on the sampler, the approximations and the lengthscales, with what to change."""
-        return health.check(self._fit)
+        return health.check(self._fit, progressbar)
 
     def validate(
-        self, x_new: Any = None, *, rows: int = 400, draws: int = 1500, random_seed: Any = None
+        self,
+        x_new: Any = None,
+        *,
+        rows: int | None = None,
+        draws: int = 1500,
+        random_seed: Any = None,
+        progressbar: bool = True,
     ) -> Validation:
-        """Test the conditional of a central posterior draw against NUTS, as `pgp.validate` does.
+        """Test the model of a central posterior draw against NUTS, as `pgp.validate` does.
 
         Parameters
         ----------
         x_new : optional
             Where to compare. By default, a dozen points among the data.
-        rows : int
-            The most rows of the data to use.
+        rows : int, optional
+            The most rows of the data to use: by default 400, or 50 where F is sampled.
         draws : int
             Draws in each of the four chains.
         """
-        return validate_fit(self._fit, x_new, rows, draws, random_seed)
+        return validate_fit(self._fit, x_new, rows, draws, random_seed, progressbar)
 
     def plot(self, x: Any = None, **kwargs: Any) -> Any:
         """Draw the fit with `plots.band`, `plots.groups` or `plots.surface`, whichever suits it.
@@ -342,7 +349,7 @@ def posterior(idata: Any, name: str | None = None, *, model: Any = None) -> Post
             "pgp.posterior needs the model. Call it inside `with model:`, or pass model=."
         )
     fit = Fit.find(idata, name, model)
-    for errors in health.basis_errors(fit):
+    for errors in basis_errors(fit):
         if errors.too_coarse:
             warn(str(errors.finding()), ApproximationWarning)
     return Posterior(fit)

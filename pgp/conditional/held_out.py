@@ -157,7 +157,9 @@ def _refitted(fit: Gaussian, rows: Array, rng: np.random.Generator) -> _Terms:
 def _deviance(system: System) -> Array:
     """The log determinant and the quadratic form."""
     factor = system.factor
-    return np.array([factor.logdet - penalty_in(factor) + system.logdet, factor.quadratic(system.residual)])
+    return np.array(
+        [factor.logdet - penalty_in(factor) + system.logdet, factor.quadratic(system.residual)]
+    )
 
 
 def _solved(fit: Gaussian) -> Array:
