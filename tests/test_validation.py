@@ -16,9 +16,9 @@ from test_hard_cases import LINE, X, Y
 import pgp
 from pgp import GP, kernels, likelihoods
 from pgp.conditional.latent import KnownValues
+from pgp.conditional.student import Scale
 from pgp.covariance.base import Covariance
 from pgp.covariance.state_space import StateSpace
-from pgp.plan.regression import System
 
 F = GP("f", kernel=kernels.Matern52(0.7), mean=0.3)
 AT = [0.5, 1.5, 1.7, 4.0]
@@ -79,6 +79,15 @@ def test_short_chains_are_inconclusive():
     )
 
 
+def test_a_sample_of_rows_keeps_the_grid():
+    x = np.array([(a, b) for a in range(9) for b in range(30)], dtype=float)
+    with pm.Model():
+        f = GP("f", kernel=kernels.ExpQuad(pm.HalfNormal("ls")))
+        f.observe("y", x, np.sin(x.sum(axis=1)), 0.3, solver="kronecker")
+        report = pgp.posterior(trace(ls=[1.5])).validate(rows=30, random_seed=0)
+    assert report.passed and "kronecker" in report.notes[0] and "25 of the 270" in report.notes[0]
+
+
 def test_slopes_averages_and_a_student_t_process(monkeypatch):
     rows = [X, pgp.Slope([1.0]), pgp.Average([0.2, 2.0], [1.0, 2.5])]
     with pm.Model():
@@ -87,7 +96,7 @@ def test_slopes_averages_and_a_student_t_process(monkeypatch):
     new = [AT[2:], pgp.Slope([0.5]), pgp.Average([1.0], [4.0])]
     report = fit.validate(new, random_seed=0)
     assert report.passed, report
-    monkeypatch.setattr(System, "mixing_draws", lambda *_: np.ones(1))  # as if it were Gaussian
+    monkeypatch.setattr(Scale, "of", lambda _: Scale())  # as if it were Gaussian
     assert fit.validate(new, random_seed=0).verdict == "fail"
 
 
@@ -132,20 +141,20 @@ def latent_fit():
     with pm.Model():
         slope = pm.Normal("slope")
         f = GP("f", kernel=kernels.Matern52(0.7), mean=lambda x: slope * x)
-        f.latent("F", X, solver="state_space")
-        white = np.random.default_rng(0).normal(size=(20, 5))
+        f.latent("F", np.arange(2000) / 2, solver="state_space")
+        white = np.random.default_rng(0).normal(size=(20, 2000))
         return pgp.posterior(trace(f_whitened=white, slope=np.ones(20)))
 
 
 def test_a_latent_fit_passes(latent_fit):
-    report = latent_fit.validate(AT, **SHORT)
+    report = latent_fit.validate(rows=15, **SHORT)
     assert report.passed and "state_space" in report.notes[0], report
 
 
 def test_a_wrong_root_fails(latent_fit, monkeypatch):
     right = StateSpace.root_times
     monkeypatch.setattr(StateSpace, "root_times", lambda self, white: right(self, 0.6 * white))
-    assert latent_fit.validate(AT, **SHORT).verdict == "fail"
+    assert latent_fit.validate(rows=15, **SHORT).verdict == "fail"
 
 
 def test_a_prediction_without_its_spread_fails(monkeypatch):

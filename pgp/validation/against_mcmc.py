@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from pgp.conditional.gaussian import Gaussian
+from pgp.conditional.student import Scale
 from pgp.core.tree import tensors_in
+from pgp.covariance.vecchia import Vecchia
 from pgp.errors import InputError
 from pgp.fits.fit import Fit
-from pgp.fits.solvers import solver_of
+from pgp.fits.solvers import covariances_of, solver_of
 from pgp.inputs import Rows
 from pgp.inputs.functionals import read_rows
 from pgp.inputs.rows import Replaced
@@ -28,7 +30,7 @@ from pgp.validation.comparison import Moments, Validation, compare
 from pgp.validation.naive import NaiveModel
 from pgp.validation.nuts import Sampler
 from pgp.validation.replica import Replica, likelihood_on
-from pgp.validation.subsample import central_draw, sample_data, sampled_rows
+from pgp.validation.subsample import central_draw, related_rows, sample_data
 
 _DEFAULT_POINTS = 12
 _ROWS = 400
@@ -111,20 +113,22 @@ def validate_fit(
     site = fit.site
     draw = central_draw(fit)
     bind = fit.trace.bind(draw)
-    approximate = any(not isinstance(solver, str) for solver in _solvers(fit))
+    solvers = [solver_of(covariance) for covariance in covariances_of(site)]
+    approximate = any(not isinstance(solver, str) for solver in solvers)
     holds_rows = isinstance(fit.likelihood, FromFunction) and fit.likelihood.by_row
     if rows is None:
         rows = _ROWS if isinstance(site, ObservedSite) and not approximate else _FEW_ROWS
         rows = _ROWS if holds_rows else rows
-    kept = sampled_rows(fit, count(rows, "rows"))
+    most = count(rows, "rows")
+    kept = related_rows(fit, draw, min(most, Vecchia.most) if approximate else most)
     regression = Regression(bind(fit.components), sample_data(fit, draw, kept))
     new = _new_rows(regression, x_new)
     likelihood = None
     claimed: Moments | Replica
     if isinstance(site, ObservedSite):
-        regression = _solved_alike(regression, _solvers(fit)[0], regression.data.precisions())
+        regression = _solved_alike(regression, solvers[0], any_noise=False)
         gaussian = Gaussian(regression)
-        claimed = _moments(gaussian, new, sampler.rng)
+        claimed = _moments(gaussian, new)
         route = f"the {gaussian.layout.name} solver"
     elif site.likelihood is None:
         claimed = _latent_replica(fit, site, regression)
@@ -137,7 +141,7 @@ def validate_fit(
             )
         bound = likelihood_at(bind(site.likelihood), fit.table)
         likelihood = likelihood_on(site.likelihood, bound, kept)
-        regression = _solved_alike(regression, _solvers(fit)[0], None)
+        regression = _solved_alike(regression, solvers[0], any_noise=True)
         claimed = Replica.of_likelihood(regression, likelihood)
         route = f"the sampling ({_names(claimed)}) and predictions under {site.likelihood!r}"
     data = "fitted values, with their posterior sd as noise" if site.data is None else "rows"
@@ -186,52 +190,45 @@ def _with_likelihood(f: GP, x: Any, y: Any, likelihood: Any) -> tuple[Regression
     return regression, checked
 
 
-def _moments(gaussian: Gaussian, new: Rows, rng: np.random.Generator) -> Moments:
+def _moments(gaussian: Gaussian, new: Rows) -> Moments:
     names = [component.name for component in gaussian.components]
     covariance = gaussian.covariance(new, names, names)
-    if (nu := gaussian.data.nu) is not None:
-        if nu + gaussian.system.rank <= 4:
+    scale = Scale.of(gaussian)
+    if scale.dof is not None:
+        if scale.dof <= 4:
             raise InputError(
                 "With nu + rows ≤ 4, an estimate of F's variance has no standard error, so it "
                 "cannot be validated. Use more rows."
             )
-        covariance = covariance * gaussian.system.mixing_draws(nu, 10**6, rng).mean()
+        covariance = covariance * scale.typical * scale.dof / (scale.dof - 2)
     return Moments(gaussian.mean(new, names), covariance)
-
-
-def _solvers(fit: Fit) -> list[Solver]:
-    """The fit's solver; under `latent`, that of each of its latents."""
-    site = fit.site
-    if isinstance(site, ObservedSite):
-        return [solver_of(site.regression.planner.covariance)]
-    if site.covariance is not None:
-        return [solver_of(site.covariance)]
-    return [solver_of(latent.covariance) for latent in site.latents]
 
 
 def _exact(solver: Solver, rows: Rows) -> Solver:
     if isinstance(solver, str):
         return solver
-    return replace(solver.resized(min(len(rows), solver.most)), scales=None)
+    return replace(solver.resized(len(rows)), scales=None)
 
 
-def _solved_alike(regression: Regression, solver: Solver, precisions: Any) -> Regression:
+def _solved_alike(regression: Regression, solver: Solver, any_noise: bool) -> Regression:
     """The regression with the fit's solver, unless the sample of rows lacks its structure."""
     solver = _exact(solver, regression.rows)
-    applies = Planner(regression.terms, regression.rows, precisions, solver).applies()
-    return replace(regression, solver=solver) if applies else regression
+    precisions = None if any_noise else regression.data.precisions()
+    planner = Planner(regression.terms, regression.rows, precisions, solver, any_noise=any_noise)
+    return replace(regression, solver=solver) if planner.applies() else regression
 
 
 def _latent_replica(fit: Fit, site: LatentSite, regression: Regression) -> Replica:
     """Each component with the structure and the parameterisation that it has in the fit."""
     solvers: dict[str, Solver] = {component.name: "auto" for component in site.components}
-    for latent, solver in zip(site.latents, _solvers(fit), strict=True):
+    for latent in site.latents:
+        solver = _exact(solver_of(latent.covariance), regression.rows)
         name = latent.covariance.terms[0].name
         terms = [term for term in regression.terms if term.name == name and not term.kernel.finite]
         with suppress(InputError):  # the structure does not apply to the sample of rows
             if terms:
-                root_of(terms, regression.rows, exact := _exact(solver, regression.rows))
-                solvers[name] = exact
+                root_of(terms, regression.rows, solver)
+                solvers[name] = solver
     variables = "\n".join(map(str, fit.trace.posterior.data_vars))
     centred = r"(?m)(^|::){}(_\d+)?_(values|coefficients)$"
     flags = {name: bool(re.search(centred.format(re.escape(name)), variables)) for name in solvers}

@@ -4,12 +4,18 @@ import numpy as np
 
 from pgp.core.arrays import Array, take
 from pgp.core.tree import tensors_in
+from pgp.covariance.base import Wrapper
+from pgp.covariance.kronecker import Kronecker
 from pgp.fits.fit import Fit
+from pgp.fits.solvers import covariances_of
 from pgp.fits.trace import Draw
+from pgp.inputs import Pairs
 from pgp.plan.observations import Observations
 from pgp.plan.regression import Regression
 from pgp.plan.sites import ObservedSite
-from pgp.terms import Component
+from pgp.terms import Component, terms_of
+
+_CENTRES = 3
 
 
 def central_draw(fit: Fit) -> Draw:
@@ -30,6 +36,31 @@ def sampled_rows(fit: Fit, most: int) -> Array:
     return np.sort(np.random.default_rng(0).permutation(len(fit.table))[:most])
 
 
+def related_rows(fit: Fit, draw: Draw, most: int) -> Array:
+    """At most so many rows that keep the fit's structure, which scattered ones would lose.
+
+    They are a smaller grid if it has one, and else mostly rows that correlate with a few.
+    """
+    table = fit.table
+    if len(table) <= most:
+        return np.arange(len(table))
+    for covariance in covariances_of(fit.site):
+        while isinstance(covariance, Wrapper):
+            covariance = covariance.inner
+        if isinstance(covariance, Kronecker) and len(covariance.cells.of_row) == len(table):
+            # Sorted like this, the rows fill ever larger corners of the grid.
+            layers = np.max(covariance.grid.codes, axis=0)
+            if len(corner := np.flatnonzero(layers < np.sort(layers)[most])) > 1:
+                return corner
+    centres = Pairs.matrix(table.take(sampled_rows(fit, _CENTRES)), table)
+    weights = np.full(len(table), 0.3 / len(table))
+    for term in terms_of(fit.trace.bind(draw)(fit.components), table):
+        closeness = np.abs(term.covariance(centres)).sum(axis=0)
+        weights += closeness / (closeness.sum() or 1.0)
+    chosen = np.random.default_rng(0).choice(len(table), most, False, weights / weights.sum())
+    return np.sort(chosen)
+
+
 def sample_data(fit: Fit, draw: Draw, kept: Array) -> Observations:
     """The data of some rows, with one draw's numbers.
 
@@ -43,7 +74,7 @@ def sample_data(fit: Fit, draw: Draw, kept: Array) -> Observations:
         names = [component.name for component in fit.components]
         rows = fit.table.take(kept)
         values = np.array([fit.at(own).mean(rows, names) for own in fit.trace.about(40)])
-        sigma = np.maximum(values.std(axis=0), 1e-3 * values.std())
+        sigma = np.maximum(values.std(axis=0), 1e-3 * values.std() or 1.0)
         return Observations(table=table, y=values.mean(axis=0), sigma=sigma, offset=0.0, kept=None)
     data = fit.trace.bind(draw)(fit.site.data)
     sigma = take(data.noise_sd(), kept)
