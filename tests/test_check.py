@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 from helpers import trace
 from saved_cases_2 import CASES
+from scipy import special
 
 import pgp
 from pgp import GP, kernels, likelihoods
@@ -70,6 +71,7 @@ def test_posterior_draws_at_which_the_kernel_is_invalid():
     assert "for 25% of the posterior" in finding.problem
 
 
+@pytest.mark.filterwarnings("ignore:At the starting values")
 @pytest.mark.parametrize(("sigma", "findings"), [(1e-7, 1), (0.1, 0)])
 def test_a_density_that_rounding_spoils(sigma, findings):
     with pm.Model():
@@ -84,27 +86,32 @@ def test_the_error_of_an_approximate_solver_is_shown():
     assert len(check.solver) and "Error of the approximate solver" in repr(check)
 
 
-def independent_rows(count, sd, draws=(4, 250)):
-    """A fit of 30 rows too far apart to be correlated, with exact draws from a grid."""
+def counts(count, sd, x):
+    """A fit with exact draws from a grid. Rows share their value of F, or are independent."""
+    distinct = len(set(x))
     grid = np.linspace(-6 * sd, 6, 20_000)
-    weights = np.exp(count * grid - np.exp(grid) - 0.5 * (grid / sd) ** 2)
-    values = np.random.default_rng(0).choice(grid, (*draws, 30), p=weights / weights.sum())
+    log_weights = len(x) / distinct * (count * grid - np.exp(grid)) - 0.5 * (grid / sd) ** 2
+    weights = special.softmax(log_weights)
+    values = np.random.default_rng(0).choice(grid, (4, 250, distinct), p=weights)
     posterior = xr.Dataset({"y_latent": (("chain", "draw", "row"), values)})
     with pm.Model():
         f = GP("f", kernel=kernels.Matern12(0.01, sd))
-        f.observe("y", np.arange(30), np.full(30, count), likelihood=likelihoods.Poisson())
+        y = np.full(len(x), count)
+        f.observe("y", x, y, likelihood=likelihoods.Poisson(), solver="dense")
         return pgp.posterior(xr.DataTree.from_dict({"posterior": posterior}))
 
 
-def test_a_stand_in_is_poor_for_zeros_under_a_wide_prior():
-    good = independent_rows(20, 2.0).check()
+@pytest.mark.parametrize("copies", [1, 20])
+def test_a_stand_in_is_poor_for_zeros_under_a_wide_prior(copies):
+    x = np.arange(30).repeat(copies)
+    good = counts(20, 2.0, x).check()
     assert good.passed and good.stand_in < 0.1 and "mismatch" in repr(good), good
-    poor = independent_rows(0, 20.0).check()
+    poor = counts(0, 20.0, x).check()
     assert [finding.kind for finding in poor.findings] == ["stand_in"], poor
 
 
 def test_one_stuck_value_among_many_is_found():
-    fit = independent_rows(20, 2.0)
+    fit = counts(20, 2.0, np.arange(30))
     fit.idata["posterior"]["y_latent"].values[0, :, 7] += 0.3
     findings = fit.check().findings
     assert {finding.kind for finding in findings} == {"r_hat", "ess"}
