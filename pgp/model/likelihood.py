@@ -9,9 +9,9 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pytensor.compile import SharedVariable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pgp.backend.fuse import fuse
 from pgp.core.arrays import Array, Tensor, join, slices
@@ -59,7 +59,7 @@ def observe(
     graphs = _Graphs(model, components, covariance, data, likelihood)
     stand_in, mapped = graphs.fitted(at_start)
     # A pm.Data for y stays in the graph and may be set. One for x is laid out once, and watched.
-    live = isinstance(y, SharedVariable) and y.ndim == 1 and data.kept is None
+    live = isinstance(y, TensorSharedVariable) and y.ndim == 1 and data.kept is None
     watched = [(source, then) for source, then in table.watched if not live or source is not y]
     law = Reparameterisation(model, covariance, graphs.white, *mapped, watched)
     variable = law.variable()
