@@ -8,27 +8,28 @@ import common
 import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
-from scipy.special import expit
 
 import pgp
 
 train, test = (common.dataset("MASS", name) for name in ("Pima.tr", "Pima.te"))
 columns = ["npreg", "glu", "bp", "skin", "bmi", "ped", "age"]
-x, x_test = ((t[columns] - train[columns].mean()) / train[columns].std() for t in (train, test))
-y, y_test = ((t["type"] == "Yes").to_numpy() for t in (train, test))
+centre = train[columns].mean()
+spread = train[columns].std()
+for table in (train, test):
+    table[columns] = (table[columns] - centre) / spread
+y_test = (test["type"] == "Yes").to_numpy()
 
 with pm.Model(coords={"column": columns}):
-    ls, sd = pm.LogNormal("ls", np.log(6), 0.6, dims="column"), pm.LogNormal("sd", np.log(2), 0.4)
-    logit = pgp.GP("f", kernel=pgp.kernels.Matern52(ls, sd, on=columns)).latent("logit", x)
-    pm.Bernoulli("diabetes", logit_p=logit, observed=y)
-    fit = pgp.posterior(common.sample(["ls", "sd"], tune=500, target_accept=0.9))
+    ls = pm.LogNormal("ls", np.log(6), 0.6, dims="column")
+    sd = pm.LogNormal("sd", np.log(2), 0.4)
+    logit = pgp.GP("logit", kernel=pgp.kernels.Matern52(ls, sd, on=columns))
+    logit.observe("diabetes", train, "type", likelihood=pgp.likelihoods.Bernoulli())
+    fit = pgp.posterior(common.sample(["ls", "sd"], tune=400, draws=600))
 
-p = expit(fit.predict(x_test, draws=100, random_seed=1)["total"]).mean(("chain", "draw")).to_numpy()
-for name, guess in (("GP", p), ("Base rate", np.full(len(p), y.mean()))):
-    errors, loss = (
-        ((guess > 0.5) != y_test).sum(),
-        -np.log(np.where(y_test, guess, 1 - guess)).mean(),
-    )
+p = fit.summary(test, scale="response", draws=100)["mean"].to_numpy()
+for name, guess in (("GP", p), ("Base rate", np.full(len(p), (train["type"] == "Yes").mean()))):
+    errors = ((guess > 0.5) != y_test).sum()
+    loss = -np.log(np.where(y_test, guess, 1 - guess)).mean()
     print(f"{name}: {errors} errors in {len(p)} test cases, log loss {loss:.3f}")
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")

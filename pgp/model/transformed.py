@@ -100,7 +100,7 @@ class Reparameterisation(Law, Transform):
 
     def forward(self, value: Tensor, *inputs: Any) -> Tensor:
         """Where chains start: at the stand-in's posterior mean."""
-        start = pt.zeros(self._map.white.type.shape, dtype="float64")
+        start = pt.zeros(self._map.white.type.shape)  # in floatX, as PyMC jitters it
         drawn = value.owner and getattr(value.owner.op, "law", None) is self
         return _refused(start, value, _NO_INVERSE) if drawn else start
 
@@ -108,7 +108,8 @@ class Reparameterisation(Law, Transform):
         return pt.constant(0.0, dtype="float64")
 
     def _at(self, graph: Tensor, white: Tensor, inputs: Sequence[Any]) -> Tensor:
-        given = dict(zip(self.inputs, inputs, strict=True)) | {self._map.white: white}
+        given = dict(zip(self.inputs, inputs, strict=True))
+        given[self._map.white] = white.astype("float64")
         return graph_replace(graph, given, strict=False)
 
 
