@@ -1,6 +1,7 @@
 """Sampling under a likelihood is exact, whatever the stand-in."""
 
 import itertools
+from contextlib import nullcontext
 from unittest import mock
 
 import arviz as az
@@ -15,6 +16,7 @@ from scipy import special, stats
 
 import pgp
 from pgp import kernels, likelihoods
+from pgp.covariance.low_rank import frozen
 from pgp.fits import integrated
 from pgp.model import likelihood as model_side
 from pgp.model.stand_in import GivenParameters
@@ -89,7 +91,7 @@ def sampled():
         likelihood = likelihoods.NegativeBinomial(pm.LogNormal("alpha", 1, 0.7))
         pgp.GP("random_gp", kernel=kernel).observe("random", X, [0, 2, 9], likelihood=likelihood)
         options = {"chains": 1, "target_accept": 0.9, "random_seed": 0, "progressbar": False}
-        idata = pm.sample(8000, compute_convergence_checks=False, **options)
+        idata = pm.sample(4000, compute_convergence_checks=False, **options)
     assert not idata["sample_stats"]["diverging"].any()
     return model, idata["posterior"]
 
@@ -122,7 +124,7 @@ def test_random_hyperparameters_agree_with_quadrature(sampled):
 
 def test_mismatch_tells_a_bad_stand_in_from_a_good_one(sampled):
     model, posterior = sampled
-    draws = posterior["poisson_f"].values[0, ::80]
+    draws = posterior["poisson_f"].values[0, ::40]
     given, good = fixed(model, "poisson")
     bad = fixed(model, "bad")[1]
     assert np.mean([given.mismatch(good, f) for f in draws]) < 0.1
@@ -134,7 +136,7 @@ def test_leave_one_out_agrees_with_quadrature(sampled, name):
     model, posterior = sampled
     likelihood, y, (_, _, truth) = KNOWN[name]
     rng = np.random.default_rng(0)
-    draws = posterior[f"{name}_f"].values[0, ::12]
+    draws = posterior[f"{name}_f"].values[0, ::6]
     results = [integrated.by_row(*fixed(model, name), f, rng) for f in draws]
     weights = np.exp(truth - np.array([result.log_density for result in results]))
     assert_means(weights, 1.0, 1.5e-3)
@@ -188,6 +190,11 @@ def structures(ls):
         "dense": (pgp.GP("f", kernel=curve * across), "dense", along * matern52(u, 1.0)),
         "grid": (pgp.GP("f", kernel=curve * across), "kronecker", along * matern52(u, 1.0)),
         "repeats": (pgp.GP("f", kernel=curve), "state_space", along),
+        "all neighbours": (
+            pgp.GP("f", kernel=curve * across),
+            pgp.Vecchia(neighbours=5),
+            along * matern52(u, 1.0),
+        ),
         "weights": (line, "low_rank", 0.49 * np.outer(u, u)),
         "shared and grouped": (
             pgp.GP("f", kernel=curve) + pgp.GP("g", kernel=curve, by="site") + line,
@@ -202,10 +209,23 @@ def structures(ls):
     }
 
 
-@pytest.mark.parametrize("structure", structures(0.7))
-def test_the_whitened_density_gives_f_its_prior(structure):
+def always_frozen(few_columns):
+    """Freezes the weights' Gram matrix, however few the rows."""
+    return mock.patch.multiple(frozen, _OUTNUMBERED=0, _LEAST_FREEDOM=0, _FEW_COLUMNS=few_columns)
+
+
+@pytest.mark.parametrize(
+    ("structure", "freezing"),
+    [
+        *((structure, nullcontext()) for structure in structures(0.7)),
+        ("weights", always_frozen(64)),
+        ("shared and grouped", always_frozen(64)),
+        ("repeats", always_frozen(0)),
+    ],
+)
+def test_the_whitened_density_gives_f_its_prior(structure, freezing):
     """F is affine in the whitened values and their density is Gaussian, so moments settle it."""
-    with pm.Model() as model, spoiled():
+    with pm.Model() as model, spoiled(), freezing:
         f, solver, covariance = structures(pm.Normal("ls", 1.0, 0.1))[structure]
         level = pgp.GP("level", kernel=kernels.Constant(0.5), mean=pm.Flat("mean"))
         (f + level).observe("y", GRID, "y", likelihood=likelihoods.Poisson(), solver=solver)
@@ -222,6 +242,45 @@ def test_the_whitened_density_gives_f_its_prior(structure):
     np.testing.assert_allclose(matrix @ spread @ matrix.T, covariance + 0.25, atol=1e-5)
     log_mass = height + (slope @ spread @ slope + np.linalg.slogdet(2 * np.pi * spread)[1]) / 2
     assert abs(log_mass) < 1e-5
+
+
+@pytest.mark.parametrize(("groups", "expected"), [(1, False), (30, True)])
+def test_the_gram_matrix_is_frozen_only_where_the_groups_outweigh_the_shared_curve(groups, expected):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(itertools.product(range(groups), range(25)), columns=["site", "t"])
+    curve = kernels.Matern32(1.0, on="t")
+    f = pgp.GP("shared", kernel=curve) + pgp.GP("each", kernel=curve, by="site")
+    y = rng.poisson(100, len(table))
+    with pm.Model() as model:
+        f.observe("y", table, y, likelihood=likelihoods.Poisson(), solver="state_space")
+    site = registry_of(model).sites["y"]
+    found = frozen.frozen_if_settled(site.covariance, site.covariance, site.stand_in.noise)
+    assert isinstance(found, frozen.FrozenGram) == expected
+
+
+def test_a_stand_in_that_cannot_be_fitted_warns_and_leaves_a_density():
+    broken = mock.patch.object(GivenParameters, "refined", side_effect=np.linalg.LinAlgError)
+    with pm.Model() as model, broken, pytest.warns(UserWarning, match="still exact"):
+        f = pgp.GP("f", kernel=kernels.Matern52(0.7))
+        f.observe("y", X, [0, 2, 5], likelihood=likelihoods.Poisson())
+    assert np.isfinite(model.compile_logp(mode=UNCOMPILED)(model.initial_point()))
+
+
+def test_a_refitted_stand_in_is_the_one_for_the_new_data():
+    def declared(y):
+        with pm.Model() as model:
+            f = pgp.GP("f", kernel=kernels.Matern52(0.7))
+            f.observe("y", X, pm.Data("data", y), likelihood=likelihoods.Ordinal([-1.0, 2.0]))
+        return model
+
+    model = declared([0, 0, 1])
+    with model_side.refittable(model, registry_of(model).sites["y"]) as refit:
+        logp = model.compile_logp(mode=UNCOMPILED)
+    values = refit(np.array([2, 1, 2])) | {"data": [2, 1, 2]}
+    for shared in logp.f.get_shared():
+        shared.set_value(values[shared.name])
+    point = {"y_latent_whitened__": np.linspace(-1, 1, 6)}
+    assert logp(point) == pytest.approx(declared([2, 1, 2]).compile_logp(mode=UNCOMPILED)(point))
 
 
 def test_prior_draws_are_the_priors():

@@ -19,6 +19,7 @@ from pgp.plan.responses import likelihood_at, likelihood_at_new, read_responses
 from pgp.process import components_of
 
 F = np.array([-1.2, 0.1, 0.7, 1.9])
+RATE = np.exp(F)
 X = np.array([0.0, 0.5, 1.25, 2.0])
 CUTS = np.array([-1.0, 0.3, 1.5])
 SHAPES = np.array([0.7, 2.0, 5.0, 40.0])
@@ -230,7 +231,7 @@ def test_parameters_by_row_column_and_group_follow_their_rows():
     np.testing.assert_allclose(likelihood_at_new(found, new, mean_only=True).expected(F), np.exp(F))
 
 
-def test_a_function_takes_a_draws_values_and_simulates_a_mean_that_pymc_lacks():
+def test_a_function_takes_a_draws_values_and_integrates_a_mean_that_pymc_lacks():
     with pm.Model():
         sd = pm.HalfNormal("sd")
         _, likelihood = read(lambda f: pm.Censored.dist(pm.Normal.dist(f, 2 * sd), lower=0), X)
@@ -239,7 +240,22 @@ def test_a_function_takes_a_draws_values_and_simulates_a_mean_that_pymc_lacks():
     wanted = np.where(X > 0, stats.norm.logpdf(X, F, 0.8), stats.norm.logcdf(0, F, 0.8))
     np.testing.assert_allclose(bound.log_density(X, F), wanted)
     mean = F * stats.norm.cdf(F / 0.8) + 0.8 * stats.norm.pdf(F / 0.8)
-    np.testing.assert_allclose(bound.expected(F[:3]), mean[:3], atol=4 * 0.8 / np.sqrt(400))
+    np.testing.assert_allclose(bound.expected(F[:3]), mean[:3], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("function", "mean", "error"),
+    [
+        (lambda f: pm.Truncated.dist(pm.Poisson.dist(pt.exp(f)), lower=1), RATE / -np.expm1(-RATE), 0.01),
+        (lambda f: pm.HurdleGamma.dist(0.7, alpha=3.0, beta=3 * pt.exp(-f)), 0.7 * RATE, 0.01),
+        (lambda f: pm.OrderedLogistic.dist(f, CUTS), [ordinal(f).mean() for f in F], 0.1),
+        (lambda f: pm.Cauchy.dist(f, 1), np.full(4, np.nan), 0),
+    ],
+    ids=["truncated", "hurdle", "simulated", "undefined"],
+)
+def test_other_means_that_pymc_lacks(function, mean, error):
+    likelihood = as_likelihood(function).for_rows(4, None)
+    np.testing.assert_allclose(likelihood.expected(np.tile(F, (2, 1)))[1], mean, atol=error)
 
 
 def test_a_function_with_data_by_row_refuses_new_rows():
@@ -309,6 +325,17 @@ def test_pymc_scores_and_replicates_the_sampled_function_with_data_that_were_set
     wanted = [truth.logpmf(y) for truth, y in zip(truths, [3, 3, 0, 9], strict=True)]
     np.testing.assert_allclose(scores["y"].sel(chain=0, draw=0, row=list("abcd")), wanted)
     assert_follows(drawn["posterior_predictive"]["y"].values[0], truths)
+
+
+def test_a_model_in_float32_starts_with_jitter_and_computes_in_float64():
+    with pytensor.config.change_flags(floatX="float32"), pm.Model() as model:
+        likelihood = likelihoods.NegativeBinomial(pm.HalfNormal("alpha"))
+        gp().observe("y", X, [0, 2, 5, 1], likelihood=likelihood)
+        start = pm.initial_point.make_initial_point_fn(model=model, jitter_rvs=set(model.free_RVs))
+        point = start(0)
+        assert np.isfinite(logp_and_gradient(model)(*point.values())[0])
+    assert point["y_latent_whitened__"].any()
+    assert model["y_f"].dtype == "float64"
 
 
 def test_what_needs_an_inverse_of_the_map_raises(counts):

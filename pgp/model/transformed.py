@@ -100,16 +100,17 @@ class Reparameterisation(Law, Transform):
 
     def forward(self, value: Tensor, *inputs: Any) -> Tensor:
         """Where chains start: at the stand-in's posterior mean."""
-        start = pt.zeros(self._map.white.type.shape)  # in floatX, as PyMC jitters it
-        drawn = value.owner and getattr(value.owner.op, "law", None) is self
-        return _refused(start, value, _NO_INVERSE) if drawn else start
+        shape = self._map.white.type.shape
+        if value.owner and getattr(value.owner.op, "law", None) is self:
+            return _refused(pt.zeros(shape, dtype="float64"), value, _NO_INVERSE)
+        return pt.zeros(shape)  # PyMC adds its jitter in floatX, and then casts
 
     def log_jac_det(self, value: Tensor, *inputs: Any) -> Tensor:
         return pt.constant(0.0, dtype="float64")
 
     def _at(self, graph: Tensor, white: Tensor, inputs: Sequence[Any]) -> Tensor:
         given = dict(zip(self.inputs, inputs, strict=True))
-        given[self._map.white] = white.astype("float64")
+        given[self._map.white] = white
         return graph_replace(graph, given, strict=False)
 
 
