@@ -146,6 +146,20 @@ def test_it_warns_when_they_cannot():
     fit, _ = with_random_noise(np.sin(np.arange(40) / 3) + noise, 200)
     with pytest.warns(pgp.ApproximationWarning, match="seen the future.*start="):
         assert fit.leave_future_out("t", 30).warning
+    with pytest.warns(pgp.ApproximationWarning, match="more draws"):
+        assert np.isfinite(fit.leave_future_out("t", 39, draws=2).elpd)
+
+
+def test_an_average_is_known_at_the_end_of_its_interval():
+    x = [[0.0, 1.0, 2.0], pgp.Average([0.0], [3.0])]
+    f = GP("f", kernel=kernels.Matern32(1.5))
+    with pm.Model():
+        f.observe("y", x, [[0.3, -0.2, 0.8], [0.5]], 0.3)
+        found = pgp.posterior(trace(unused=[0.0])).leave_future_out(0, 2.5)
+    past = f.condition(x[0], [0.3, -0.2, 0.8], 0.3)
+    truth = stats.norm.logpdf(0.5, past.mean(x[1]), np.sqrt(past.var(x[1]) + 0.09))
+    assert_allclose(found.elpd_i, truth)
+    assert list(found.elpd_i["time"]) == [3.0]
 
 
 @pytest.mark.parametrize("zone", [None, "Europe/Paris"])

@@ -149,7 +149,7 @@ def _refitted(fit: Gaussian, rows: Array, rng: np.random.Generator) -> _Terms:
         factor = checked_factor(rest.covariance(new, names, names) + np.eye(len(rows)) * sd**2)
         quadratic = (solve_lower(factor, error[:, None]) ** 2).sum()
         return 2 * np.log(factor.diagonal()).sum(), quadratic, error, factor @ white
-    drawn = sum(rest.draws(new, names, 1, rng).values())[:, 0]
+    drawn = np.hstack([*rest.draws(new, names, 1, rng).values()]).sum(axis=1)
     logdet, quadratic = _deviance(fit.system) - _deviance(rest.system)
     return logdet, quadratic, error, drawn - mean + sd * white
 

@@ -85,7 +85,7 @@ class KnownValues:
         require_mercer_on(self.covariance.terms, rows_then(self.covariance.rows, new).plain())
         draws = self.factor.draw(new, names, self.values, PriorSimulator(rng))
         drawn = {name: values[:, 0] for name, values in draws.items()}
-        drawn[next(iter(drawn))] += self._to_sampled(new, names, sum(drawn.values()))
+        drawn[next(iter(drawn))] += self._to_sampled(new, names, np.sum([*drawn.values()], axis=0))
         return drawn
 
     def _to_sampled(self, new: Rows, names: Names, total: Array) -> Array:

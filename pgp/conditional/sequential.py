@@ -124,11 +124,11 @@ def _by_batches(factor: Factor, residual: Array, times: Array, start: float) -> 
     noise = spread(factor.noise, len(times))
     found = Innovations(np.zeros(len(times)), np.ones(len(times)))
     kept = np.arange(len(times))
-    while future := np.count_nonzero(times[kept] >= start):
+    while future := int(np.sum(times[kept] >= start)):
         order = np.argsort(times[kept], kind="stable")
         size = min(future, _batch_size(factor.covariance))
         if whole.needs_equal_noise:  # whole times come off a grid, so that it stays one
-            size = np.count_nonzero(times[kept] >= times[kept[order[-size]]])
+            size = int(np.sum(times[kept] >= times[kept[order[-size]]]))
         require_memory(4 * size**2, f"Forecasting {size:,} rows at once", "Use a later start.")
         last = order[::-1][:size]
         rows = kept[last]

@@ -61,9 +61,9 @@ def _given_labels(by: Any, table: Table, kept: Array | None) -> dict[str, pd.Ser
             "by and the fit's table have different indexes, so their rows may not correspond. "
             "Align them with .reindex, or use .to_numpy() to match them by position."
         )
-    names = [
+    keys = [
         str(key) if given.named else given.alias or ("group" if len(given.raw) == 1 else f"x{key}")
         for key in given.raw
     ]
     columns = (column.iloc[rows].reset_index(drop=True) for column in given.raw.values())
-    return dict(zip(names, columns, strict=True))
+    return dict(zip(keys, columns, strict=True))

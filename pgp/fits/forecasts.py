@@ -25,12 +25,13 @@ from pgp.fits.fit import Fit
 from pgp.fits.labels import dimension_of
 from pgp.fits.trace import Draw
 from pgp.inputs import Key, Table
-from pgp.inputs.columns import DURATIONS, NUMBERS, ZONED_DATES, read_numbers
+from pgp.inputs.columns import DURATIONS, NUMBERS, ZONED_DATES, from_days, read_numbers
 from pgp.inputs.rows import as_keys
 from pgp.parameters.values import count
 from pgp.plan.sites import ObservedSite
 
 _CHECKED_DRAWS = 20
+_FEWEST_SMOOTHED = 25  # draws, of which a fifth make the tail
 
 
 def leave_future_out(
@@ -61,7 +62,7 @@ def leave_future_out(
     log_weights, pareto_k = _forgetting(remaining[:origins], fit.trace.kind, progressbar)
     elpd = special.logsumexp(forecasts + log_weights, axis=1)
     seen = special.logsumexp(forecasts, axis=1) - np.log(len(positions))
-    labels = pd.Index(fit.table.column(key).iloc[future[heads[:origins]]])
+    labels = _labels(fit.table, key, future[heads[:origins]])
     dim, coords = dimension_of(labels.rename(key if isinstance(key, str) else None), "time", [])
     good_k = float(np.clip(1 - 1 / np.log10(max(len(positions), 10)), 0, 0.7))
     doubtful = ~(pareto_k <= good_k)
@@ -125,6 +126,15 @@ def _read_times(table: Table, on: Any, start: Any) -> tuple[Key, Array, float]:
     return key, times + table.widths.get(key, 0.0), first
 
 
+def _labels(table: Table, key: Key, rows: Array) -> pd.Index:
+    """The times of these rows, in the column's own form."""
+    column = table.column(key).iloc[rows].reset_index(drop=True)
+    if key not in table.widths:
+        return pd.Index(column)
+    times, kind = read_numbers(column, f"Column {key!r}", table.index[rows])
+    return pd.Index(from_days(times + table.widths[key][rows], kind))
+
+
 def _under_noise(
     fit: Fit, draws: Sequence[Draw], times: Array, first: float, steps: Array, progressbar: bool
 ) -> Iterator[Array]:
@@ -166,7 +176,8 @@ def _forgetting(futures: Array, kind: str, progressbar: bool) -> tuple[Array, Ar
     log_weights = special.log_softmax(-futures, axis=1)
     varies = np.ptp(futures, axis=1) > 1e-9 * np.abs(futures).max(axis=1)
     pareto_k = np.where(varies | (kind == "point"), np.inf, 0.0)
-    for origin in tracked(np.flatnonzero(varies).tolist(), "Weighting", progressbar):
+    smoothed = np.flatnonzero(varies & (futures.shape[1] >= _FEWEST_SMOOTHED))
+    for origin in tracked(smoothed.tolist(), "Weighting", progressbar):
         with suppress(ValueError):  # too few distinct draws to fit a tail to
             log_weights[origin], pareto_k[origin] = array_stats.psislw(futures[origin])
     return log_weights, pareto_k
