@@ -184,8 +184,9 @@ class Posterior(Printable):
         With Gaussian noise they are the exact p(y_i | the rest, θ) in each draw. Under a likelihood
         F_i is integrated out by quadrature, and the other rows enter through Gaussian sites from
         expectation propagation. That is corrected exactly for up to 50 rows, and beyond that
-        checked on a few. Groups are integrated by importance sampling. After `latent` the densities
-        are the likelihood's own, given F. `draws` counts per chain.
+        checked on a few; under `pgp.Vecchia`, neither. Groups are integrated by importance
+        sampling. After `latent` the densities are the likelihood's own, given F. `draws` counts
+        per chain.
 
         Parameters
         ----------

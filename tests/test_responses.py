@@ -1,5 +1,7 @@
 """What a fit says of y under a likelihood. The traces are written by hand."""
 
+import warnings
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from scipy import integrate, special, stats
 
 import pgp
 from pgp import GP, kernels, likelihoods
+from pgp.fits import integrated
 
 ROWS = pd.DataFrame(
     {"t": [0, 0.5, 1.25], "exposure": [0.3, -0.2, 1.0], "n": [4, 6, 9], "y": [0, 2, 5]}
@@ -258,3 +261,21 @@ def test_the_plots_get_data_and_curve_on_one_scale():
     assert_allclose(
         view.response.sample(view.table, ["f"], 3, np.random.default_rng(0)), special.expit(VALUES)
     )
+
+
+def test_leave_one_out_under_vecchia_is_near_the_exact_one():
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.uniform(0, 20, 120))
+    y = rng.poisson(np.exp(1 + np.sin(x)))
+    found = []
+    for solver in ("dense", pgp.Vecchia(20)):
+        with pm.Model():
+            f = GP("f", kernel=kernels.Matern32(1.5), mean=1.0)
+            f.observe("obs", x, y, likelihood=likelihoods.Poisson(), solver=solver)
+            fit = pgp.posterior(trace(obs_latent=[np.zeros(120)]))
+        # The values are no posterior draw, which only the rows checked exactly would notice.
+        with warnings.catch_warnings(action="ignore", category=pgp.ApproximationWarning):
+            found.append(fit.leave_one_out()["log_likelihood"]["obs"].values[0, 0])
+    unchecked = np.delete(np.arange(120), integrated.corrected_rows(120))
+    assert np.isfinite(found[1]).all()
+    assert np.abs(found[1] - found[0])[unchecked].mean() < 0.05

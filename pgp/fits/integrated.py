@@ -19,8 +19,10 @@ from pgp.conditional.sequential import innovations
 from pgp.core.arrays import LOG_2PI, Array
 from pgp.core.limits import require_memory
 from pgp.covariance.base import Factor
+from pgp.covariance.vecchia.structure import VecchiaStructure
 from pgp.likelihoods.quadrature import Gaussians, Tilted, tilt
 from pgp.model.stand_in import GivenParameters, StandIn
+from pgp.plan.planner import approximation_in
 
 _SWEEPS = 3
 _CORRECTED_PAIRS = 2500  # corrected rows × rows: each pair costs about 100 densities a draw
@@ -69,9 +71,12 @@ def by_row(
     values = rng.normal(cavities.mean, np.sqrt(cavities.variance))
     rows = corrected_rows(len(predictor))
     uncorrected = log_density[rows]
-    without, including = _along_lines(given, sites, cavities, predictor, rows)
-    log_density[rows] = including.log_mass - without.log_mass
-    values[rows] = without.draw(rng)
+    structure = approximation_in(given.covariance)
+    # Vecchia's factor is of K + noise as a whole, and gives no reliable covariances of F.
+    if not isinstance(structure, VecchiaStructure) or structure.is_exact:
+        without, including = _along_lines(given, sites, cavities, predictor, rows)
+        log_density[rows] = including.log_mass - without.log_mass
+        values[rows] = without.draw(rng)
     return LeftOutRows(log_density, given.likelihood.draw(values, rng), uncorrected)
 
 
@@ -144,7 +149,7 @@ def doubts_about_sites(draws: Sequence[LeftOutRows]) -> str | None:
     weights = special.softmax(exact, axis=0)
     errors = np.abs(special.logsumexp(exact, axis=0) - special.logsumexp(rough, axis=0))
     noise = np.sqrt(((weights - special.softmax(rough, axis=0)) ** 2).sum(axis=0))
-    if not (errors > _TOLERATED_ERROR + 3 * noise).any():
+    if (errors <= _TOLERATED_ERROR + 3 * noise).all():
         return None
     return (
         f"The other rows' likelihoods are treated as Gaussian. On {len(rows)} rows checked "
