@@ -100,7 +100,9 @@ def pima(table, ours):
     ls = pm.LogNormal("ls", np.log(6), 0.6, shape=len(PIMA))
     f = _single(table[PIMA].to_numpy(), ours, ls, pm.LogNormal("sd", np.log(2), 0.4), 0, "Matern52")
     if ours:
-        return f.observe("y", table[PIMA].to_numpy(), table["y"], likelihood=likelihoods.Bernoulli())
+        return f.observe(
+            "y", table[PIMA].to_numpy(), table["y"], likelihood=likelihoods.Bernoulli()
+        )
     return pm.Bernoulli("y", logit_p=f, observed=table["y"].to_numpy())
 
 

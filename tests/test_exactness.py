@@ -168,7 +168,7 @@ def test_leave_one_out_doubts_itself_where_sites_cannot_describe_the_rows():
     rng = np.random.default_rng(0)
     x = np.arange(60.0)
     with pm.Model() as model:  # each y puts F at one of two distant places
-        pgp.GP("f", kernel=kernels.Matern12(20.0, 2.0)).observe(
+        pgp.GP("f", kernel=kernels.Matern12(2.0, 2.0)).observe(
             "y", x, np.full(60, 2.0), likelihood=lambda f: pm.Normal.dist(abs(f), 0.3)
         )
     given, stand_in = fixed(model, "y")
@@ -245,7 +245,9 @@ def test_the_whitened_density_gives_f_its_prior(structure, freezing):
 
 
 @pytest.mark.parametrize(("groups", "expected"), [(1, False), (30, True)])
-def test_the_gram_matrix_is_frozen_only_where_the_groups_outweigh_the_shared_curve(groups, expected):
+def test_the_gram_matrix_is_frozen_only_where_the_groups_outweigh_the_shared_curve(
+    groups, expected
+):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(itertools.product(range(groups), range(25)), columns=["site", "t"])
     curve = kernels.Matern32(1.0, on="t")

@@ -246,7 +246,11 @@ def test_a_function_takes_a_draws_values_and_integrates_a_mean_that_pymc_lacks()
 @pytest.mark.parametrize(
     ("function", "mean", "error"),
     [
-        (lambda f: pm.Truncated.dist(pm.Poisson.dist(pt.exp(f)), lower=1), RATE / -np.expm1(-RATE), 0.01),
+        (
+            lambda f: pm.Truncated.dist(pm.Poisson.dist(pt.exp(f)), lower=1),
+            RATE / -np.expm1(-RATE),
+            0.01,
+        ),
         (lambda f: pm.HurdleGamma.dist(0.7, alpha=3.0, beta=3 * pt.exp(-f)), 0.7 * RATE, 0.01),
         (lambda f: pm.OrderedLogistic.dist(f, CUTS), [ordinal(f).mean() for f in F], 0.1),
         (lambda f: pm.Cauchy.dist(f, 1), np.full(4, np.nan), 0),
@@ -303,6 +307,12 @@ def test_invalid_hyperparameters_are_impossible(counts):
     assert np.isfinite(function(0.7, 3.0, white)[0])
     with np.errstate(all="ignore"):
         assert function(-0.7, 3.0, white)[0] == -np.inf
+
+
+def test_the_latent_values_have_a_density_apart_from_the_data(counts):
+    point = counts.initial_point()
+    parts = [counts.compile_logp(rv, mode=UNCOMPILED)(point) for rv in counts.basic_RVs]
+    assert sum(parts) == pytest.approx(counts.compile_logp(mode=UNCOMPILED)(point))
 
 
 def test_the_map_is_evaluated_once_for_a_gradient(counts):

@@ -181,7 +181,9 @@ class Ordinal(Family):
         return is_count(y) & (y <= self.last)
 
     def conditions(self) -> list[Value]:
-        return [(self.cutpoints[1:] > self.cutpoints[:-1]).all()] if is_tensor(self.cutpoints) else []
+        return (
+            [(self.cutpoints[1:] > self.cutpoints[:-1]).all()] if is_tensor(self.cutpoints) else []
+        )
 
     def require_support(self, y: Array, index: pd.Index) -> None:
         need = (

@@ -152,7 +152,9 @@ class FromFunction(Likelihood):
         widths = np.diff(knots, axis=0)
         points = knots[:-1] + _GAUSS * widths
         try:
-            logs = self._evaluate("logcdf", np.floor(points) if self.discrete else points, predictor)
+            logs = self._evaluate(
+                "logcdf", np.floor(points) if self.discrete else points, predictor
+            )
         except NotImplementedError:
             return self._average(lambda drawn: drawn, predictor)
         return knots[0] - (widths * np.expm1(logs).mean(axis=0)).sum(axis=0)
@@ -210,7 +212,9 @@ class _Graphs:
             except (NotImplementedError, TypeError, UndefinedMomentException) as error:
                 if quantity == "logp":
                     raise
-                if not isinstance(error, UndefinedMomentException) or variable.dtype.startswith("int"):
+                if not isinstance(error, UndefinedMomentException) or variable.dtype.startswith(
+                    "int"
+                ):
                     self._lacking.add(quantity)  # some logcdfs take only scalars
                     return self.formula(quantity, length)
                 result = pt.full_like(predictor, np.nan)  # as for a Cauchy

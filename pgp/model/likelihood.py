@@ -102,8 +102,9 @@ def refittable(model: Any, site: LatentSite) -> Iterator[Callable[[Array], dict[
         stand_in = stand_in.replace(pseudo=stand_in.pseudo + origin(y) - origin(start.y))
         return {names[field]: np.asarray(value) for field, value in vars(stand_in).items()}
 
-    law = model.rvs_to_transforms[model.root[f"{site.name}_latent"]]
-    with law.mapping(graphs.white, *graphs.mapped(StandIn(**slots), site.covariance)):
+    variable = model.root[f"{site.name}_latent"]
+    mapped = graphs.mapped(StandIn(**slots), site.covariance)
+    with model.rvs_to_transforms[variable].mapping(variable, graphs.white, *mapped):
         yield refit
 
 

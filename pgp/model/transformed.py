@@ -9,7 +9,8 @@ from pymc.logprob.transform_value import TransformedValue
 from pymc.logprob.transforms import Transform
 from pytensor.compile import SharedVariable
 from pytensor.graph.replace import graph_replace
-from pytensor.raise_op import CheckAndRaise
+from pytensor.graph.traversal import graph_inputs
+from pytensor.raise_op import Assert, CheckAndRaise
 
 from pgp.backend.fuse import fuse
 from pgp.core.arrays import Tensor, Value, join, slices
@@ -58,26 +59,35 @@ class Reparameterisation(Law, Transform):
     ) -> None:
         self.watched = watched
         self.length = sum(latent.value_size for latent in covariance.latents)
-        self._map = _Map(white, values, log_density)
         places = slices([latent.root_size for latent in covariance.latents])
         self._prior_white = pt.tensor(shape=(places[-1].stop,), dtype="float64")
         pairs = zip(covariance.latents, places, strict=True)
         self._prior = join([latent.prior_values(self._prior_white[at]) for latent, at in pairs])
-        # Data that only the stand-in reads, such as an offset, are no input of the variable, or
-        # PyMC would take its draws to be stale once they were set.
         mapped = sources_of(model, [values, log_density])
-        random = [source for source in mapped if not isinstance(source, SharedVariable)]
+        random = [source for source in mapped if not _is_shared(source)]
         self.sources = list(dict.fromkeys([*sources_of(model, [self._prior]), *random]))
+        # Data that only the stand-in reads, such as an offset, keep their present values there. As
+        # inputs of the variable, they would make PyMC take its draws to be stale once they were set.
+        kept = {x: x.type.make_constant(x.get_value()) for x in mapped if x not in self.inputs}
+        self._map = _Map(white, *graph_replace([values, log_density], kept))
 
     @contextmanager
-    def mapping(self, white: Tensor, values: Tensor, log_density: Tensor) -> Iterator[None]:
-        """Within the block, graphs are built with another map of the same variables."""
+    def mapping(
+        self, variable: Tensor, white: Tensor, values: Tensor, log_density: Tensor
+    ) -> Iterator[None]:
+        """Within the block, the graphs of this law's `variable` are built with another map."""
         own = self._map
+        inputs = variable.owner.inputs
+        rng = inputs[0]
+        # PyMC lets a transform read only those shared variables that the variable descends from.
+        reads = [pt.ge(x.size, 0) for x in graph_inputs([log_density]) if _is_shared(x)]
         self._map = _Map(white, values, log_density)
+        inputs[0] = Assert()(rng, *reads)
         try:
             yield
         finally:
             self._map = own
+            inputs[0] = rng
 
     def draw(self, rng: Any) -> tuple[Any, Value]:
         size = self._prior_white.type.shape
@@ -112,6 +122,10 @@ class Reparameterisation(Law, Transform):
         given = dict(zip(self.inputs, inputs, strict=True))
         given[self._map.white] = white
         return graph_replace(graph, given, strict=False)
+
+
+def _is_shared(variable: Any) -> bool:
+    return isinstance(variable, SharedVariable)
 
 
 def _refused(result: Tensor, value: Tensor, message: str) -> Tensor:
