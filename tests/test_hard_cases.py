@@ -10,13 +10,12 @@ from numpy.testing import assert_allclose
 import pgp
 from pgp import GP, bases, kernels
 
-X, Y = np.array([0, 0.5, 1.25, 2, 3]), np.array([0.25, 0.75, 1, 0.5, -0.5])
+X = np.array([0, 0.5, 1.25, 2, 3])
+Y = np.array([0.25, 0.75, 1, 0.5, -0.5])
 AT = np.array([0.5, 1.5])
-LOGP, MEAN, VAR = (
-    -4.694077670938,
-    [0.743708330345, 0.890917683238],
-    [0.009743956074509, 0.087754263975],
-)
+LOGP = -4.694077670938
+MEAN = [0.743708330345, 0.890917683238]
+VAR = [0.009743956074509, 0.087754263975]
 LINE = [lambda x: 1.0, lambda x: x]
 
 noisy_solvers = pytest.mark.parametrize("solver", ["dense", "state_space", "blocks", "low_rank"])
@@ -116,10 +115,13 @@ def test_no_noise_at_a_repeated_input(solver):
 
 @exact_solvers
 def test_noise_in_some_rows_only(solver):
-    x, y, sigma = np.append(X, X[1]), np.append(Y, 0.6), np.array([0.1, 0, 0.2, 0, 0.1, 0.3])
+    x = np.append(X, X[1])
+    y = np.append(Y, 0.6)
+    sigma = np.array([0.1, 0, 0.2, 0, 0.1, 0.3])
     covariance = kernels.Matern52(0.7)(x) + np.diag(sigma**2)
     precision = np.linalg.inv(covariance)
-    base, alpha = Base(solver, x=x, y=y, sigma=sigma), precision @ y
+    base = Base(solver, x=x, y=y, sigma=sigma)
+    alpha = precision @ y
     close(base.logps, -0.5 * (np.linalg.slogdet(2 * np.pi * covariance)[1] + y @ alpha))
     close(
         base.post.loo(),
@@ -128,7 +130,8 @@ def test_noise_in_some_rows_only(solver):
 
 
 def test_no_noise_with_a_numerically_singular_kernel():
-    x, f = np.linspace(0, 1, 50), GP("f", kernel=kernels.ExpQuad(0.7))
+    x = np.linspace(0, 1, 50)
+    f = GP("f", kernel=kernels.ExpQuad(0.7))
     post = f.condition(x, np.sin(3 * x))
     close(post.mean([0.123, 0.77]), np.sin(3 * np.array([0.123, 0.77])), atol=1e-6)
     with pytest.warns(UserWarning, match="few or no correct digits"):
@@ -150,7 +153,8 @@ def test_impossible_data_for_a_basis(space):
 @exact_solvers
 @pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
 def test_impossible_data_at_a_repeated_input(solver, unit):
-    x, y = Base.at([0, 1, 1]), unit * np.array([1, 2, 2.5])
+    x = Base.at([0, 1, 1])
+    y = unit * np.array([1, 2, 2.5])
     with pytest.raises(pgp.InconsistentDataError, match="row 1 and row 2.*sigma > 0"):
         GP("f", kernel=kernels.Matern52(1, unit), by="group").condition(x, y, solver=solver)
     with pm.Model(), pytest.raises(pgp.InconsistentDataError, match="sigma > 0"):
@@ -169,7 +173,8 @@ def test_impossible_data_at_a_repeated_input(solver, unit):
 )
 @pytest.mark.parametrize("sigma", [0.0, 5.0])
 def test_not_a_mercer_kernel(box, sigma):
-    f, x = GP("f", kernel=kernels.Custom(box)), [0, 0.6, 1.2]
+    f = GP("f", kernel=kernels.Custom(box))
+    x = [0, 0.6, 1.2]
     uses = [
         lambda: f.condition(x, [1, 2, 3], sigma),
         lambda: f.observe("y", x, [1, 2, 3], sigma),
@@ -245,10 +250,8 @@ def test_variance_that_cancels(space):
     close(post.var([2003.5]), 1.12115263e-9, rtol=1e-6)
     with mpmath.workdps(60):
         features = mpmath.matrix([[1, int(value)] for value in x])
-        covariance, y = (
-            features * features.T + mpmath.eye(10) / 10**8,
-            features * mpmath.matrix([1, 0.5]),
-        )
+        covariance = features * features.T + mpmath.eye(10) / 10**8
+        y = features * mpmath.matrix([1, 0.5])
         logp = (
             -(mpmath.log(mpmath.det(2 * mpmath.pi * covariance)) + (y.T * covariance**-1 * y)[0])
             / 2
@@ -258,7 +261,8 @@ def test_variance_that_cancels(space):
 
 def test_collinear_features_under_tiny_noise():
     """A constant beside indicators leaves one direction to the prior alone."""
-    table, y = {"g": [0, 0, 1, 1]}, np.array([1, 1, 2, 2.0])
+    table = {"g": [0, 0, 1, 1]}
+    y = np.array([1, 1, 2, 2.0])
     with pm.Model() as model:
         level = GP("level", kernel=kernels.Constant(pm.Flat("sd", initval=1.0)))
         (level + GP("g", basis=bases.Indicator("g"))).observe("y", table, y, 1e-8)
@@ -312,7 +316,8 @@ def test_one_point(solver):
 
 @pytest.mark.parametrize("sigma", [0.0, 0.1])
 def test_no_points(sigma):
-    kernel, basis = kernels.Matern52(0.7), bases.Polynomial(1)
+    kernel = kernels.Matern52(0.7)
+    basis = bases.Polynomial(1)
     post = (GP("f", kernel=kernel, mean=2.0) + GP("g", basis=basis)).condition([], [], sigma)
     assert post.logp == 0 and post.loo().shape == (0,)
     close(post.mean(AT), [2, 2])
@@ -336,14 +341,16 @@ def test_a_lengthscale_a_million_times_the_spacing():
             quadratic = (mpmath.matrix(y).T * mpmath.lu_solve(matrix, mpmath.matrix(y)))[0]
             return -(mpmath.log(mpmath.det(2 * mpmath.pi * matrix)) + quadratic) / 2
 
-        logp, slope = evidence(10**6), (evidence(10**6 + 1) - evidence(10**6 - 1)) / 2
+        logp = evidence(10**6)
+        slope = (evidence(10**6 + 1) - evidence(10**6 - 1)) / 2
     base = Base("state_space", x=x, y=y, ls=1e6, sigma=1e-6)
     close(base.logps, float(logp))
     close(base.gradient, float(slope), rtol=1e-5)
 
 
 def test_too_large_is_refused_at_once():
-    x, f = np.random.default_rng(0).random((200_000, 3)), GP("f", kernel=kernels.Matern52(1))
+    x = np.random.default_rng(0).random((200_000, 3))
+    f = GP("f", kernel=kernels.Matern52(1))
     for use in (
         lambda: f.condition(x, x[:, 0], 0.1),
         lambda: f.observe("y", x, x[:, 0], 0.1),

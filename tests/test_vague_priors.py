@@ -169,13 +169,16 @@ def test_leaving_out_what_alone_settles_an_effect(kind, solver):
 
 
 def test_held_out_replicates_of_a_group_that_alone_settles_an_effect():
-    model, draws = model_of("sum to zero", "blocks", 1e6), 400
+    model = model_of("sum to zero", "blocks", 1e6)
+    draws = 400
     fit = pgp.posterior(trace(theta=[[1.0, 1e6]] * draws), model=model)
     found = fit.leave_one_out(by="id", random_seed=0)["posterior_predictive"]["y"].values[0, :, 8:]
     with mpmath.workdps(60):
-        matrix, y = covariance_of("sum to zero", 1.0, 1e6, TABLE), mpmath.matrix(response(1e6)[:8])
+        matrix = covariance_of("sum to zero", 1.0, 1e6, TABLE)
+        y = mpmath.matrix(response(1e6)[:8])
         gain = matrix[8:, :8] * matrix[:8, :8] ** -1
-        mean, spread = gain * y, matrix[8:, 8:] - gain * matrix[:8, 8:]
+        mean = gain * y
+        spread = matrix[8:, 8:] - gain * matrix[:8, 8:]
     mean, spread = (np.array(value.tolist(), dtype=float) for value in (mean, spread))
     assert_gaussian_moments(found, mean[:, 0], spread)
 

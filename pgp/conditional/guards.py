@@ -40,7 +40,8 @@ def require_pointwise(components: Sequence[Component], rows: Rows, bind: Bind = 
     if len(rows) < 2:
         return
     sample = np.unique(np.linspace(0, len(rows) - 1, 12).astype(int))
-    whole, half = rows.take(sample), slice(len(sample) // 2, None)
+    whole = rows.take(sample)
+    half = slice(len(sample) // 2, None)
     for component in components:
         if not any(isinstance(node, Function) for node in walk(component)):
             continue

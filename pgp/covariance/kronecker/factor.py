@@ -34,6 +34,7 @@ class GridFactor(Factor):
     grid: Grid
     rotations: Sequence[Value]
     variances: Value
+    logdet: Value
 
     def whiten(self, values: Array) -> Array:
         return kronecker_times(self.rotations, values) / np.sqrt(self.variances)
@@ -126,7 +127,7 @@ class SpectralFactor(GridFactor):
     def _coupled(self, weights: Value) -> Value:
         """The part of the rotated K that is off its diagonal, times the weights: zero in value."""
         shape = self.grid.shape
-        total = 0.0
+        total: Value = np.zeros(())
         for axis, coupling in self.couplings.items():
             others = [
                 np.ones(n) if k == axis else hold(self.spectra[k]) for k, n in enumerate(shape)
@@ -195,10 +196,10 @@ class RootFactor(GridFactor):
         cells = first[rank[size:]]
         return np.where(cells < size, cells, -1), new.take(np.flatnonzero(cells >= size))
 
-    def _factorise(self) -> list[float]:
+    def _factorise(self) -> list[Value]:
         """Set `rotations` and `least_pivot`, and return each axis's log determinant."""
         self.rotations = []
-        logdets = []
+        logdets: list[Value] = []
         for matrix, nugget in zip(self.matrices, self.nuggets, strict=True):
             lower = lower_factor(matrix + np.diag(nugget))
             self.rotations.append(np.eye(len(matrix)) if lower is None else invert_lower(lower))

@@ -62,7 +62,7 @@ class Columns:
 
     @cached_property
     def _entries(self) -> sparse.coo_array:
-        return self.matrix.tocoo()
+        return sparse.coo_array(self.matrix)
 
     def times(self, weights: Value) -> Value:
         """B times (r, m) weights."""
@@ -104,7 +104,7 @@ def _product(left: Value | sparse.csr_array, right: Value) -> Value:
 
 
 def _dense(matrix: Array | sparse.sparray) -> Array:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
+    return matrix.toarray() if isinstance(matrix, sparse.sparray) else matrix
 
 
 def _compact(matrix: sparse.csr_array) -> Array | sparse.csr_array:

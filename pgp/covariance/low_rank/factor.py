@@ -6,7 +6,7 @@ variance never comes from subtracting large numbers.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -138,7 +138,7 @@ class LowRankFactor(Factor):
                 scales.append(sparse.csr_array(matrix * design.rounded_sd()))
                 terms.append(design.term)
         least = self._subspace.least if self._subspace else 1.0
-        truncated = least < WELL_POSED and self.nullity and self._subspace.free.size
+        truncated = least < WELL_POSED and self.nullity and self.root.size
         return BackwardError(
             sparse.hstack(scales, format="csr"),
             tuple(terms),
@@ -146,7 +146,7 @@ class LowRankFactor(Factor):
             pull=inner.pull,
             nugget=inner.nugget,
             share=4 * EPSILON * (np.sqrt(self._inflation) + 1 / least),
-            drift=4 * EPSILON * np.sqrt((self.root**2).sum(axis=1) @ gradient),
+            drift=4 * EPSILON * float((self.root**2).sum(axis=1) @ gradient) ** 0.5,
             rank_in_doubt=inner.rank_in_doubt or bool(truncated),
             misfit=max(inner.misfit, EPSILON if truncated else 0.0),
         )
@@ -160,8 +160,8 @@ class LowRankFactor(Factor):
         gains = np.vstack(list(self._gains()))
         for group, inner in zip(groups, self.inner.inverse_blocks(groups), strict=True):
             taken = gains[group] @ gains[group].T
-            fine = not self._constrained[group].any() and np.isfinite(inner).all()
-            fine = fine and not lapack.dpotrf((1 - _CANCELLED) * inner - taken)[1]
+            usable = not self._constrained[group].any() and np.isfinite(inner).all()
+            fine = usable and not lapack.dpotrf((1 - _CANCELLED) * inner - taken)[1]
             yield inner - taken if fine else np.full(inner.shape, np.nan)
 
     def mean(self, new: Rows, names: Names, values: Array) -> Array:
@@ -220,7 +220,7 @@ class LowRankFactor(Factor):
     def _factor_precision(self) -> None:
         """By Cholesky, which is several times faster, unless that would cost many digits."""
         free = self._subspace.free if self._subspace else None
-        precision = sum(design.T @ design for design in self._whitened(free))
+        precision = reduce(np.add, (design.T @ design for design in self._whitened(free)))
         precision.flat[:: len(precision) + 1] += 1.0
         upper, failed = lapack.dpotrf(precision)
         root = upper if failed else _inverse(upper)

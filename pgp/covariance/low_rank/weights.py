@@ -81,14 +81,12 @@ def _through_precision(
     """Returns the log determinant, or NaN if too few digits are left."""
     r = len(projection)
     k = len(mean)
-    gram, covariance, system, inverse, expanded, flipped = (
-        work[0],
-        work[1],
-        work[2],
-        work[3],
-        work[4],
-        work[5],
-    )
+    gram = work[0]
+    covariance = work[1]
+    system = work[2]
+    inverse = work[3]
+    expanded = work[4]
+    flipped = work[5]
     small.copy(at(fixed, 0) if len(fixed) else at(gram, 0), system, k * k if len(fixed) else r * r)
     small.copy(at(projection, 0), dual, min(r, k))
     if len(expansion):
@@ -189,8 +187,15 @@ def _through_rows(
     """Returns the log determinant, and leaves DᵀΣ⁻¹D in the Gram matrix's place."""
     r = len(projection)
     k = len(mean)
-    gram, covariance, prior, factor, rows = work[0], work[1], work[2], work[3], work[4]
-    inverse, system, left, right = work[5], work[6], work[7], work[8]
+    gram = work[0]
+    covariance = work[1]
+    prior = work[2]
+    factor = work[3]
+    rows = work[4]
+    inverse = work[5]
+    system = work[6]
+    left = work[7]
+    right = work[8]
     if not _factor_gram(gram, factor, r):
         return math.nan
     small.invert_factor(factor, r, inverse)
