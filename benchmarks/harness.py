@@ -75,13 +75,11 @@ def seconds_at_two_sizes(small, large, budget=4.0):
 
 
 def duration(value):
-    return (
-        f"{value:.3g} s"
-        if value >= 1
-        else f"{1e3 * value:.3g} ms"
-        if value >= 1e-3
-        else f"{1e6 * value:.0f} µs"
-    )
+    if value >= 100:
+        return f"{value:,.0f} s"
+    if value >= 1:
+        return f"{value:.3g} s"
+    return f"{1e3 * value:.3g} ms" if value >= 1e-3 else f"{1e6 * value:.0f} µs"
 
 
 def gradient_function(model):

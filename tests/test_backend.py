@@ -292,7 +292,7 @@ def test_a_model_can_be_cloned_pickled_and_drawn_from():
         s = pm.Normal("s")
         v = pm.Normal("v", shape=5)
         pm.Normal("y", pm.Deterministic("f", fuse([s * (DATA @ v)], [s, v])[0]), shape=700)
-    s, v, y = POINT[0], POINT[1], POINT[3]
+    s, v, _, y = POINT
     expected = stats.norm.logpdf(np.r_[s, v, y - s * DATA @ v]).sum()
     assert_allclose(logp_and_gradient(model)(s, v, y)[0], expected)
     copy = cloudpickle.loads(cloudpickle.dumps(pm.observe(model, {"y": y})))

@@ -65,25 +65,19 @@ def _external(library: str, name: str) -> Any:
     return call
 
 
-_potrf, _potri, _trtri, _lauum, _geqrf, _geqp3, _gesv = (
-    _external("lapack", f"d{name}")
-    for name in ("potrf", "potri", "trtri", "lauum", "geqrf", "geqp3", "gesv")
-)
-_gemm, _gemv, _syrk, _syr2k, _trsm, _trmm = (
-    _external("blas", name) for name in ("dgemm", "dgemv", "dsyrk", "dsyr2k", "dtrsm", "dtrmm")
-)
+_potrf = _external("lapack", "dpotrf")
+_trtri = _external("lapack", "dtrtri")
+_lauum = _external("lapack", "dlauum")
+_gemm = _external("blas", "dgemm")
+_syrk = _external("blas", "dsyrk")
+_trsm = _external("blas", "dtrsm")
+_trmm = _external("blas", "dtrmm")
 
 
 @inner
 def cholesky(matrix: Array, n: int) -> bool:
     """Replace the lower triangle by its Cholesky factor L, and say whether that worked."""
     return _potrf((_UPPER, n, matrix, n)) == 0
-
-
-@inner
-def invert_from_cholesky(factor: Array, n: int) -> None:
-    """Replace L by the lower triangle of (LLᵀ)⁻¹."""
-    _potri((_UPPER, n, factor, n))
 
 
 @inner
@@ -117,29 +111,6 @@ def gram(values: Array, out: Array, n: int, m: int) -> None:
 
 
 @inner
-def add_products(
-    weight: float, left: Array, right: Array, keep: float, out: Array, n: int, m: int
-) -> None:
-    """Write the lower triangle of weight (ABᵀ + BAᵀ) + keep C, for n × m matrices A and B."""
-    _syr2k((_UPPER, _YES, n, m, weight, left, m, right, m, keep, out, n))
-
-
-@inner
-def add_outer(
-    weight: float, left: Array, right: Array, keep: float, out: Array, n: int, m: int
-) -> None:
-    """Write weight ABᵀ + keep C, for n × m matrices A and B."""
-    _gemm((_YES, _NO, n, n, m, weight, right, m, left, m, keep, out, n))
-
-
-@inner
-def multiply(left: Array, right: Array, out: Array, n: int, k: int, m: int, flip: int) -> None:
-    """Write the n × m product AB over an inner size k, or ABᵀ with `flip`."""
-    order, stride = (_YES, k) if flip else (_NO, m)
-    _gemm((order, _NO, m, n, k, 1.0, right, stride, left, k, 0.0, out, m))
-
-
-@inner
 def gemm(
     weight: float,
     left: Array,
@@ -169,27 +140,3 @@ def inner_products(
 ) -> None:
     """Write the n × m matrix weight AᵀB, for factors whose k rows are `stride` apart."""
     _gemm((_NO, _YES, m, n, k, weight, right, stride, left, stride, 0.0, out, m))
-
-
-@inner
-def apply(matrix: Array, vector: Array, out: Array, n: int, m: int, transpose: int) -> None:
-    """Write Av or Aᵀv, for an n × m matrix A."""
-    _gemv((_NO if transpose else _YES, m, n, 1.0, matrix, m, vector, 1, 0.0, out, 1))
-
-
-@inner
-def orthogonalise_rows(values: Array, n: int, m: int, work: Array) -> None:
-    """Replace the n × m matrix B by L of B = LQ. `work` holds at least 33 n numbers."""
-    _geqrf((m, n, values, m, work, work[n:], len(work) - n))
-
-
-@inner
-def orthogonalise_longest_first(values: Array, n: int, m: int, order: Array, work: Array) -> None:
-    """Like `orthogonalise_rows`, with pivoting. `order` starts at zero, and counts from 1."""
-    _geqp3((m, n, values, m, order, work, work[n:], len(work) - n))
-
-
-@inner
-def solve_rows(matrix: Array, values: Array, n: int, m: int, pivots: Array) -> bool:
-    """Replace the m × n matrix B by BA⁻¹, and A by its LU factors."""
-    return _gesv((n, m, matrix, n, pivots, values, n)) == 0

@@ -160,30 +160,6 @@ def solve_vector(factor: Pointer, values: Pointer, n: int, transpose: int) -> No
 
 
 @inner
-def solve_rows(matrix: Pointer, values: Pointer, n: int, m: int, pivots: Array) -> bool:
-    """Replace the m × n matrix B by BA⁻¹, and A's diagonal by its pivots."""
-    if n > SMALL:
-        return lapack.solve_rows(matrix, values, n, m, pivots)
-    for p in range(n):
-        own = at(matrix, p * n)
-        best = p
-        for j in range(p + 1, n):
-            best = j if abs(own[j]) > abs(own[best]) else best
-        if own[best] == 0:
-            return False
-        pivots[p] = best + 1
-        own[p], own[best] = own[best], own[p]
-        scale = 1 / own[p]
-        for i in range(p + 1, n + m):
-            row = at(matrix, i * n) if i < n else at(values, (i - n) * n)
-            weight = row[best] * scale
-            row[best] = row[p]
-            add(-weight, own, row, n)
-            row[p] = weight
-    return True
-
-
-@inner
 def invert_factor(factor: Pointer, n: int, out: Pointer) -> None:
     """Write L⁻¹, with zeros above its diagonal."""
     if n > IN_PLACE:  # below this, LAPACK inverts a column at a time, more slowly than loops

@@ -7,7 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-ROWS, LANES = 4, 8
+ROWS = 4
+LANES = 8
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 

@@ -18,7 +18,9 @@ from pgp.inputs.columns import NUMBERS, as_series, read_numbers
 from pgp.inputs.labels import match_labels
 from pgp.inputs.rows import as_keys
 
-POSITIVE, NON_NEGATIVE, ANY_SIGN = "positive", "zero or positive", "finite"
+POSITIVE = "positive"
+NON_NEGATIVE = "zero or positive"
+ANY_SIGN = "finite"
 
 
 class PerGroup(Node):
