@@ -190,6 +190,16 @@ def test_careful_algebra_needs_no_warning(structure):
         assert_allclose(post.logp, float(model.densities()[0]), atol=1e-4)
 
 
+def test_cross_covariances_before_a_chain_starts():
+    f = GP("slow", kernel=kernels.Matern52(20.0)) + GP("fast", kernel=kernels.Matern32(5.0))
+    at = [-1.0, -1e-3, 0.5, 1.5]
+    found, expected = (
+        f.condition(X, np.sin(X), 1e-5, solver=solver).cov(at, component="total", other="fast")
+        for solver in ("state_space", "dense")
+    )
+    assert_allclose(found, expected, rtol=1e-3, atol=1e-13)
+
+
 @every_structure
 def test_ordinary_noise_costs_no_further_solve(structure, monkeypatch):
     monkeypatch.setattr(Doubts, "_backward", property(lambda _: pytest.fail("not screened")))

@@ -128,11 +128,19 @@ class KalmanFactor(Factor):
 
     def cross_covariance(self, new: Rows, names: Names, others: Names) -> Array:
         sums = [names] if set(names) == set(others) else [names, others]
-        if new.widths or any(len(self._cancelled(new, chosen)) for chosen in sums):
+        if new.widths:
             return super().cross_covariance(new, names, others)
         smoothed, at = self._smooth(new, sums, None)
         (joint,) = self._joint(smoothed, [at])
-        return np.ascontiguousarray(joint[: len(new), len(at) - len(new) :])
+        covariance = np.ascontiguousarray(joint[: len(new), len(at) - len(new) :])
+        shared = self.terms_of(set(names) & set(others))
+        for target, left, right in ((covariance, names, others), (covariance.T, others, names)):
+            if len(cancelled := self._cancelled(new, right)):
+                chosen = new.take(cancelled)
+                target[:, cancelled] = total_covariance(shared, Pairs.matrix(new, chosen))
+                for part, cross in self.crosses(chosen, right):
+                    target[:, cancelled[part]] -= self.mean(new, left, cross.T)
+        return covariance
 
     def _cancelled(self, new: Rows, names: Names, smoothed: Filtered | None = None) -> Array:
         """The new rows whose variances the smoother spoils, and which need a pass of their own.
