@@ -62,6 +62,8 @@ def surface(
     apart = own_figure and y is not None and len(table) > _CROWD
     axes = canvas.panels(axes, 2 + apart, 2 + apart, chart.panel_size, sharex=True, sharey=True)
     mean_ax, sd_ax = axes[-2:]
+    if own_figure:  # the plain constrained layout crops the titles of axes with a fixed aspect
+        mean_ax.figure.set_layout_engine("compressed", w_pad=0.12, h_pad=0.08)
 
     means = chart.summary["mean"].to_numpy()
     low, high = _limits(means, y)
