@@ -1,14 +1,17 @@
 # Each target makes the environment first, if it is missing or out of date.
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 MODELS := mauna_loa chicks coal motorcycle pima births treering volcano
 
 # The chains and test processes already fill the cores.
 export OMP_NUM_THREADS := 1
 export OPENBLAS_NUM_THREADS := 1
+# The isolated build compiles pgp's routines, and they are used only with the same llvmlite.
+export PIP_CONSTRAINT := $(CURDIR)/constraints.txt
+export PIP_BUILD_CONSTRAINT := $(CURDIR)/constraints.txt
 
-.PHONY: demo demo-check test lint models models-check notebooks docs bench mutants install-check
+.PHONY: demo demo-check test lint models models-check notebooks docs pictures bench mutants install-check
 
 demo: $(VENV)/.base
 	$(BIN)/python models/mauna_loa.py
@@ -40,6 +43,10 @@ notebooks: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
+
+pictures: $(VENV)/.dev
+	$(BIN)/python tools/draw_gallery.py
+	$(BIN)/python tools/draw_pages.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py --publish
