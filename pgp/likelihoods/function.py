@@ -292,8 +292,8 @@ def _call(function: Callable[[Any], Any], predictor: Any) -> Any:
     op = variable.owner.op if is_tensor(variable) and variable.owner else None
     if scratch.named_vars or not isinstance(op, MeasurableOp):
         raise InputError(
-            f"The likelihood's function must return an unnamed PyMC distribution, as in {_EXAMPLE}, "
-            "and create no variables of the model. Declare those before it."
+            f"The likelihood's function must return an unnamed PyMC distribution, as in "
+            f"{_EXAMPLE}, and create no variables of the model. Declare those before it."
         )
     if getattr(op, "ndim_supp", 0) or _shape(variable, predictor) != (length,):
         raise InputError(

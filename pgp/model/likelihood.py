@@ -90,20 +90,21 @@ def refittable(model: Any, site: LatentSite) -> Iterator[Callable[[Array], dict[
     assert site.covariance is not None and site.data is not None
     graphs = _Graphs(model, site.components, site.covariance, site.data, site.likelihood)
     start = graphs.given(declaration.at_start(model))
-    names = {field: f"{site.name}_stand_in_{field}" for field in vars(site.stand_in)}
     slots = {
-        field: pytensor.shared(np.asarray(value), names[field], shape=np.shape(value))
+        field: pytensor.shared(np.array(value), f"{site.name}_stand_in_{field}", shape=value.shape)
         for field, value in vars(site.stand_in).items()
     }
+    mapped = graphs.mapped(StandIn(**slots), site.covariance)
+    read = set(ancestors(mapped))
+    names = {field: slot.name for field, slot in slots.items() if slot in read}
 
     def refit(y: Array) -> dict[str, Array]:
         stand_in, _ = fit_stand_in(replace(start, y=np.asarray(y, dtype=float)))
         origin = start.likelihood.pseudo_origin  # the graph has that of the first y
         stand_in = stand_in.replace(pseudo=stand_in.pseudo + origin(y) - origin(start.y))
-        return {names[field]: np.asarray(value) for field, value in vars(stand_in).items()}
+        return {name: np.asarray(vars(stand_in)[field]) for field, name in names.items()}
 
     variable = model.root[f"{site.name}_latent"]
-    mapped = graphs.mapped(StandIn(**slots), site.covariance)
     with model.rvs_to_transforms[variable].mapping(variable, graphs.white, *mapped):
         yield refit
 

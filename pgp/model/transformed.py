@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import pytensor.tensor as pt
 from pymc.logprob.transform_value import TransformedValue
 from pymc.logprob.transforms import Transform
-from pytensor.compile import SharedVariable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs
 from pytensor.raise_op import Assert, CheckAndRaise
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pgp.backend.fuse import fuse
 from pgp.core.arrays import Tensor, Value, join, slices
@@ -67,7 +67,7 @@ class Reparameterisation(Law, Transform):
         random = [source for source in mapped if not _is_shared(source)]
         self.sources = list(dict.fromkeys([*sources_of(model, [self._prior]), *random]))
         # Data that only the stand-in reads, such as an offset, keep their present values there. As
-        # inputs of the variable, they would make PyMC take its draws to be stale once they were set.
+        # inputs of the variable, they would make PyMC take its draws to be stale once set.
         kept = {x: x.type.make_constant(x.get_value()) for x in mapped if x not in self.inputs}
         self._map = _Map(white, *graph_replace([values, log_density], kept))
 
@@ -125,7 +125,7 @@ class Reparameterisation(Law, Transform):
 
 
 def _is_shared(variable: Any) -> bool:
-    return isinstance(variable, SharedVariable)
+    return isinstance(variable, TensorSharedVariable)
 
 
 def _refused(result: Tensor, value: Tensor, message: str) -> Tensor:
