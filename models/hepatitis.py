@@ -39,4 +39,7 @@ new = {"year": 2012, "state": states}
 print(fit.summary(new, scale="response", offset=0.0, draws=100).set_axis(states).round(2))
 
 axes = np.ravel(fit.plot())
+axes[0].set(yscale="symlog", ylim=(0, 2000))
+for ax in axes[::4]:
+    ax.set_ylabel("cases per 100,000")
 common.save(axes[0].figure, "hepatitis")
