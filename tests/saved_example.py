@@ -29,7 +29,10 @@ FUNCTIONS = {
 
 
 def declare(ls, level):
-    k, b, z, fn = kernels, bases, {"on": "z"}, FUNCTIONS
+    k = kernels
+    b = bases
+    z = {"on": "z"}
+    fn = FUNCTIONS
     radial = (
         k.Matern12(1, **z)
         + k.Matern32(ls, **z)
@@ -69,7 +72,8 @@ def declare(ls, level):
 
 def fit(kind):
     with pm.Model() as model:
-        ls, level = pm.HalfNormal("ls"), pm.Normal("level")
+        ls = pm.HalfNormal("ls")
+        level = pm.Normal("level")
         if kind == "observed":
             declare(ls, level).observe("y", TABLE, "y", sigma=ls / 4)
         else:

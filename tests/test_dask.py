@@ -18,10 +18,8 @@ RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
     {"t": RNG.uniform(0, 10, 3000), "shop": np.sort(RNG.choice(list("abcde"), 3000))}
 )
-TABLE["y"], TABLE["se"] = (
-    50 + np.sin(TABLE["t"]) + RNG.normal(0, 0.3, 3000),
-    RNG.uniform(0.2, 0.4, 3000),
-)
+TABLE["y"] = 50 + np.sin(TABLE["t"]) + RNG.normal(0, 0.3, 3000)
+TABLE["se"] = RNG.uniform(0.2, 0.4, 3000)
 NEW = {"t": [1.0, 5.0, 9.0], "shop": ["e", "a", "new"]}
 
 
@@ -67,13 +65,15 @@ def test_a_data_frame_is_read_once_and_gives_the_same_conditional(sigma, tmp_pat
 
 
 def test_arrays():
-    f, (x, y) = GP("f", basis=[lambda x: 1.0, np.sin]), TABLE[["t", "y"]].to_numpy().T
+    f = GP("f", basis=[lambda x: 1.0, np.sin])
+    x, y = TABLE[["t", "y"]].to_numpy().T
     post = f.condition(da.from_array(x, chunks=700), da.from_array(y, chunks=400), 0.3)
     assert_allclose(post.weights.mean, f.condition(x, y, 0.3).weights.mean)
 
 
 def test_a_model_has_the_same_gradient_and_predictions(tmp_path):
-    results, theta = [], np.array([1.4, 49.0, 0.35])
+    results = []
+    theta = np.array([1.4, 49.0, 0.35])
     for x in (TABLE, dd.from_pandas(TABLE, npartitions=4)):
         with pm.Model() as model:
             ls, mean, sigma = pm.Flat("theta", shape=3)

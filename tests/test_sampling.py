@@ -44,7 +44,9 @@ REFERENCE = {
 
 def reference_model(latent=False, noise=pm.math.sqrt):
     with pm.Model() as model:
-        rho, alpha, v = pm.Gamma("rho", 25, 4), pm.HalfNormal("alpha", 2), pm.HalfNormal("v", 1)
+        rho = pm.Gamma("rho", 25, 4)
+        alpha = pm.HalfNormal("alpha", 2)
+        v = pm.HalfNormal("v", 1)
         f = GP("f", kernel=kernels.ExpQuad(rho, alpha))
         if latent:
             pm.Normal("y", f.latent("F", X), noise(v), observed=Y)
@@ -160,7 +162,8 @@ def test_latent_structures_agree_in_jax(centered):
             "basis", basis=bases.Harmonic(kernels.Periodic(7, ls, on="t"), 6)
         )
         pm.Normal("y", f.latent("F", table, centered=centered), observed=np.sin(table["t"]))
-    rng, start = np.random.default_rng(0), model.initial_point()
+    rng = np.random.default_rng(0)
+    start = model.initial_point()
     point = [start[v.name] + 0.1 * rng.normal(size=start[v.name].shape) for v in model.value_vars]
     found, expected = (
         np.concatenate([np.ravel(v) for v in logp_and_gradient(model, *mode)(*point)])

@@ -90,6 +90,18 @@ def test_what_version_1_lacked_survives_saving_twice(name, tmp_path):
     assert loaded.check().stand_in == pytest.approx(fit.check().stand_in)
 
 
+@pytest.mark.parametrize("solver", ["state_space", pgp.Vecchia(5)])
+def test_a_long_latent_is_saved_without_its_nuggets(solver, tmp_path):
+    x = np.linspace(0, 1, 1200)
+    with pm.Model():
+        GP("f", kernel=kernels.Matern52(pm.HalfNormal("ls"))).latent("F", x, solver=solver)
+        white = np.random.default_rng(0).normal(size=(2, 1200))
+        fit = pgp.posterior(trace(ls=[0.5, 1.0], f_whitened=white))
+    fit.save(path := tmp_path / "fit.nc")
+    assert '"nuggets": null' in az.from_netcdf(path)["pgp"].attrs["description"]
+    assert_allclose(pgp.load(path).summary([0.7, 1.3]), fit.summary([0.7, 1.3]), rtol=1e-7)
+
+
 def test_a_likelihood_is_passed_again_as_it_was_written_or_with_arguments(tmp_path):
     with pm.Model():
         scale = pm.HalfNormal("scale")

@@ -53,7 +53,8 @@ def test_fits_pass(name):
 @pytest.mark.parametrize("statistic", ["mean", "variance", "covariance"])
 def test_wrong_conditionals_fail(statistic):
     post = F.condition(X, Y, 0.1)
-    mean, covariance = post.mean(AT), post.cov(AT)
+    mean = post.mean(AT)
+    covariance = post.cov(AT)
     if statistic == "mean":
         mean[1] += 0.15 * np.sqrt(covariance[1, 1])
     elif statistic == "variance":

@@ -92,7 +92,8 @@ def _against_exact(fit: Fit, measured: Sequence[BasisErrors]) -> pd.DataFrame:
     if not measured or (isinstance(fit.site, ObservedSite) and not fit.site.regression.in_memory):
         return effects
     worst = max(measured, key=lambda m: m.errors.max() / m.basis.tol)
-    draws = {"central draw": central_draw(fit), "worst draw": worst.draws[worst.errors.argmax()]}
+    worst_draw = worst.draws[int(worst.errors.argmax())]
+    draws = {"central draw": central_draw(fit), "worst draw": worst_draw}
     exact = rewrite(fit.components, _without_approximation)
     for label, draw in draws.items():
         approximate = sample_regression(fit, draw, _ROWS)

@@ -11,7 +11,6 @@ from pgp.errors import NotMercerError
 from pgp.fits.fit import Fit
 from pgp.plan.sites import ObservedSite
 from pgp.validation import approximate_solvers, coarse_bases, custom_kernels, lengthscales, mismatch
-from pgp.validation.coarse_bases import basis_errors as basis_errors
 from pgp.validation.convergence import Finding, diagnose_fit
 
 _ROUNDING_DRAWS = 20

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from pgp.bases.approximation import each_lengthscale
-from pgp.core.arrays import is_tensor
 from pgp.core.tree import tensors_in, walk
 from pgp.fits.fit import Fit
 from pgp.kernels.nonstationary import Mapped
@@ -40,7 +39,7 @@ def _of_kernel(fit: Fit, component: Component, kernel: RadialKernel) -> Iterator
     columns = [np.unique(fit.table.numbers(key)) for key in keys]
     gaps = np.array([np.median(np.diff(values)) if len(values) > 1 else 0 for values in columns])
     ranges = np.array([np.ptp(values) for values in columns])
-    label = kernel.ls.name if is_tensor(kernel.ls) and kernel.ls.name else "ls"
+    label = getattr(kernel.ls, "name", None) or "ls"
     subject = f"The data cannot identify the lengthscale {label} of {component.name!r}"
     limits = [(draws < gaps / 2, "below half the spacing", gaps, "noise")]
     if len(keys) <= _FEW_COLUMNS:

@@ -11,6 +11,7 @@ from pgp.fits.fit import Fit
 from pgp.validation.convergence import Finding
 
 _DRAWS = 40
+_MANY_ROWS = 20_000
 _MOST_MISMATCH = 1.0
 
 
@@ -20,7 +21,7 @@ def report(fit: Fit, progressbar: bool) -> tuple[float | None, list[Finding]]:
         return None, []
     squares = directions = 0.0
     by_row = np.zeros(len(fit.table))
-    draws = fit.trace.about(_DRAWS)
+    draws = fit.trace.about(_DRAWS if len(fit.table) <= _MANY_ROWS else _DRAWS // 5)
     for given, predictor in fit.each_given(draws, "Checking the stand-in", progressbar):
         sites = given.sites(fit.stand_in)
         factor = given.factor(sites)

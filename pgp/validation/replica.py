@@ -37,7 +37,7 @@ class Replica:
 
     @classmethod
     def of_latent(
-        cls, regression: Regression, solvers: Mapping[str, Solver], centered: Mapping[str, bool]
+        cls, regression: Regression, solvers: Mapping[str, Solver], centered: dict[str, bool]
     ) -> "Replica":
         """Each component through `latent`, and the regression's data as Gaussian noise."""
         import pymc as pm

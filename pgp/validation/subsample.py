@@ -72,8 +72,8 @@ def sample_data(fit: Fit, draw: Draw, kept: Array) -> Observations:
     table.used = dict(fit.table.used)
     if fit.site.data is None:
         names = [component.name for component in fit.components]
-        rows = fit.table.take(kept)
-        values = np.array([fit.at(own).mean(rows, names) for own in fit.trace.about(40)])
+        conditionals = fit.each(fit.trace.about(40), "Reading the fitted values", True)
+        values = np.array([own.mean(fit.table, names)[kept] for own in conditionals])
         sigma = np.maximum(values.std(axis=0), 1e-3 * values.std() or 1.0)
         return Observations(table=table, y=values.mean(axis=0), sigma=sigma, offset=0.0, kept=None)
     data = fit.trace.bind(draw)(fit.site.data)

@@ -19,6 +19,8 @@ from pgp.plan.planner import Planner, Solver
 from pgp.plan.sites import Latent
 from pgp.terms import Term
 
+_MOST_NUGGETS = 1000  # more would double a large file, and cost a factorisation for each draw
+
 
 def sampled_record(latent: Latent, terms: Sequence[Term]) -> SampledRecord:
     """The record of one latent, among a site's `terms`."""
@@ -30,8 +32,9 @@ def sampled_record(latent: Latent, terms: Sequence[Term]) -> SampledRecord:
         return SampledRecord("weights", positions, weights, np.zeros(0), "auto")
 
     def by_row(values: Value) -> Value:
-        reordered = isinstance(covariance, Structure) and ndim(values)
-        return values[covariance.cells.of_row] if reordered else values
+        if isinstance(covariance, Structure) and ndim(values):
+            return values[covariance.cells.of_row]
+        return values
 
     assert latent.nuggets is not None
     values = by_row(latent.values)
@@ -39,7 +42,8 @@ def sampled_record(latent: Latent, terms: Sequence[Term]) -> SampledRecord:
         return SampledRecord("grid values", positions, values, latent.nuggets, "kronecker")
     form = "centred values" if any(term.centred for term in covariance.terms) else "values"
     solver = solver_record(solver_of(covariance))
-    return SampledRecord(form, positions, values, by_row(latent.nuggets), solver)
+    nuggets = by_row(latent.nuggets) if len(covariance.rows) <= _MOST_NUGGETS else None
+    return SampledRecord(form, positions, values, nuggets, solver)
 
 
 def latent_of(record: SampledRecord, terms: Sequence[Term], rows: Rows) -> Latent:
@@ -58,9 +62,12 @@ def latent_of(record: SampledRecord, terms: Sequence[Term], rows: Rows) -> Laten
     (covariance,) = _whole(own, rows, solver_from(record.solver)).latents
 
     def by_cell(values: Value) -> Value:
-        reordered = isinstance(covariance, Structure) and ndim(values)
-        return values[covariance.cells.first] if reordered else values
+        if isinstance(covariance, Structure) and ndim(values):
+            return values[covariance.cells.first]
+        return values
 
+    if record.nuggets is None:
+        return Latent.of(covariance, by_cell(record.values), before_centring)
     return Latent(covariance, by_cell(record.values), by_cell(record.nuggets), before_centring)
 
 

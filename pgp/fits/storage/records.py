@@ -57,7 +57,7 @@ class SampledRecord:
     form: str
     terms: tuple[int, ...]
     values: Value
-    nuggets: Value
+    nuggets: Value | None
     solver: Any
 
 
