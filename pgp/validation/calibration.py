@@ -167,11 +167,12 @@ def _compile(model: Any, names: list[str], first: Values) -> Callable[[Values], 
             if isinstance(site, LatentSite) and site.likelihood is not None
         }
         compiled = nutpie.compile_pymc_model(swapped, var_names=names)
+    used = {variable.name for variable in compiled.shared_var_keys}
 
     def compiled_for(data: Values) -> Any:
         updates = {slot.name: data[name] for name, slot in slots.items()}
         for name, refit in refits.items():
-            updates |= refit(data[name])
+            updates |= {slot: value for slot, value in refit(data[name]).items() if slot in used}
         return compiled.with_data(**updates)
 
     return compiled_for
