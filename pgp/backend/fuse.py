@@ -49,7 +49,7 @@ class Graph:
         self.inputs = [traced.value for traced in trace.inputs.values()]
         self.outputs = [trace.view(output) for output in outputs]
         self.steps = needed(trace.build.steps, {view.buffer for view in self.outputs})
-        self._variables = [traced.variable for traced in trace.inputs.values()]
+        self._variables = [traced.as_variable(x) for x, traced in trace.inputs.items()]
         self._results = [trace.traced[output].as_variable(output) for output in outputs]
         self._nodes = list(toposort(self._results))
 

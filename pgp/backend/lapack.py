@@ -17,6 +17,8 @@ from scipy.linalg import cython_lapack
 from pgp.backend.routine import inner
 from pgp.core.arrays import Array
 
+type Flag = int | np.bool_
+
 _UPPER, _NO, _YES, _RIGHT = (np.uint8(ord(letter)) for letter in "UNTR")
 
 
@@ -93,13 +95,13 @@ def square_triangle(factor: Array, n: int) -> None:
 
 
 @inner
-def solve_triangle(factor: Array, values: Array, n: int, m: int, transpose: int) -> None:
+def solve_triangle(factor: Array, values: Array, n: int, m: int, transpose: Flag) -> None:
     """Replace the n × m matrix B by L⁻¹B or L⁻ᵀB."""
     _trsm((_RIGHT, _UPPER, _YES if transpose else _NO, _NO, m, n, 1.0, factor, n, values, m))
 
 
 @inner
-def multiply_triangle(factor: Array, values: Array, n: int, m: int, transpose: int) -> None:
+def multiply_triangle(factor: Array, values: Array, n: int, m: int, transpose: Flag) -> None:
     """Replace the n × m matrix B by LB or LᵀB."""
     _trmm((_RIGHT, _UPPER, _YES if transpose else _NO, _NO, m, n, 1.0, factor, n, values, m))
 
@@ -120,8 +122,8 @@ def gemm(
     n: int,
     k: int,
     m: int,
-    flip_left: int,
-    flip_right: int,
+    flip_left: Flag,
+    flip_right: Flag,
 ) -> None:
     """Write the n × m matrix weight AB + keep C, over an inner size k.
 

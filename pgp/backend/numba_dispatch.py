@@ -146,7 +146,7 @@ def _perform(handle: int, inputs: Any) -> Any:
     node = _NODES[handle]
     storage: list[Any] = [[None] for _ in node.outputs]
     node.op.perform(node, inputs, storage)
-    return unwrap([np.require(cell[0], requirements="CW") for cell in storage])
+    return unwrap([np.require(cell[0], requirements=["C", "W"]) for cell in storage])
 
 
 @register_funcify_and_cache_key(Hold)

@@ -55,8 +55,10 @@ def latent(
                 if len(roots) > 1
                 else component.name
             )
-            kind = _Weights if isinstance(root, Features) else _Values
-            variables.append(kind(stem, root, table, centered[component.name], shared))
+            if isinstance(root, Features):
+                variables.append(_Weights(stem, root, table, centered[component.name], shared))
+            else:
+                variables.append(_Values(stem, root, table, centered[component.name]))
     declaration.require_free_names(model, [name, *(n for v in variables for n in v.names)])
     dim, labels = declaration.row_dimension(model, dims, len(table))
     total = total_mean(components, table) + offset
@@ -67,9 +69,8 @@ def latent(
     latents = tuple(variable.register(model) for variable in variables)
     for variable, sampled in zip(variables, latents, strict=True):
         total = total + variable.root.from_latents([sampled.values])
-    deterministic = pm.Deterministic(
-        name, guarded(*fused(model, [total]), table.watched), dims=dim and (dim,)
-    )
+    (total,) = fused(model, [total])
+    deterministic = pm.Deterministic(name, guarded(total, table.watched), dims=dim and (dim,))
     weights = {
         term.name: sampled.values
         for sampled in latents
@@ -111,9 +112,8 @@ class _Weights:
         if not self.centered:
             weights = centred_normal(1.0, shape, self.table.watched)
             return model.register_rv(weights, self.names[0], dims=tuple(dims))
-        (scale,) = fused(
-            model, [pt.maximum(abs(term.scale(self.table)), 1e-150)]
-        )  # it may underflow
+        scale = pt.maximum(abs(term.scale(self.table)), 1e-150)  # it may underflow
+        (scale,) = fused(model, [scale])
         coefficients = centred_normal(scale, shape, self.table.watched)
         coefficients = model.register_rv(coefficients, self.names[1], dims=tuple(dims))
         return pm.Deterministic(self.names[0], coefficients / scale, dims=dims)
@@ -122,9 +122,7 @@ class _Weights:
 class _Values:
     """Terms of infinite rank, through their values at the distinct inputs."""
 
-    def __init__(
-        self, stem: str, root: Covariance, table: Table, centered: bool, shared: None
-    ) -> None:
+    def __init__(self, stem: str, root: Covariance, table: Table, centered: bool) -> None:
         (self.structure,) = root.latents
         what = f"A latent GP on {len(self.structure.rows):,} points"
         require_memory(2 * root.cost().entries, what, WAYS_OUT)
@@ -143,7 +141,7 @@ class _Values:
             law = _Prior(model, structure, self.nuggets, watched)
             values = model.register_rv(law.variable(), self.names[0], dims=dims)
         else:
-            sd = 1.0
+            sd: Value | float = 1.0
             if is_tensor(self.nuggets) and any(term.is_custom for term in structure.terms):
                 # A failed factorisation makes this scale invalid: logp is −∞, and drawing raises.
                 (sd,) = fused(model, [pt.where(pt.isnan(self.nuggets.sum()), -1.0, 1.0)])

@@ -16,8 +16,8 @@ from pgp.covariance.state_space.dynamics import readout_of, write_step
 
 WHITEN, COLOUR, DEVIANCE, SOLVE = range(4)
 
-type State = tuple[int, ...]
-"""A tuple as long as the state, whose length the compiler knows."""
+type State = tuple[int, ...] | Array
+"""As long as the state. The compiler knows a tuple's length, and unrolls the loops."""
 
 
 class Sweep(NamedTuple):
