@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
+from pytensor.graph.replace import graph_replace
 from pytensor.tensor.shape import SpecifyShape
 
 from pgp.bases.approximation import approximations_in
@@ -80,6 +81,9 @@ def at_start(model: Any) -> Bind:
                     support_point(variable) if start is None or isinstance(start, str) else start
                 )
                 start = pt.broadcast_to(start, shape_of(variable))
+                # A support point may take its shape from the variable, as LKJCholeskyCov's does.
+                blank = pt.zeros(shape_of(variable), variable.dtype)
+                start = graph_replace(start, {variable: blank}, strict=False)
                 (values[variable],) = binder.evaluate([start], lookup)
             except (NotImplementedError, RecursionError):  # it has no support point of its own
                 values[variable] = pm.draw(variable, mode=INTERPRETED, random_seed=0)
