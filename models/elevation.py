@@ -35,16 +35,14 @@ known = terrain[~hidden]
 held_out = terrain[hidden]
 
 with pm.Model():
-    # Dense data fix sd / ls^1.5 far better than either, so the sampler is given that.
-    ls = pm.LogNormal("ls_km", 0, 1)
-    sd = pm.Deterministic("sd", pm.LogNormal("roughness", np.log(150), 1) * ls**1.5)
-    hills = kernels.Matern32(ls, sd)
+    hills = kernels.Matern32(pm.LogNormal("ls_km", 0, 1), pm.LogNormal("sd", np.log(150), 1))
     f = pgp.GP("terrain", kernel=kernels.OnSphere(hills, on=["lon", "lat"]))
     f += pgp.GP("level", kernel=kernels.Constant(300), mean=500.0)
     solver = pgp.Vecchia(neighbours=30)
     print(f.plan(known, solver=solver))
     f.observe("height", known, "height", pm.LogNormal("sigma", np.log(3), 1), solver=solver)
-    fit = pgp.posterior(common.sample(tune=300, draws=400))
+    # Dense data fix sd / ls^1.5 far better than either, so the sampler has to learn a correlation.
+    fit = pgp.posterior(common.sample(tune=300, draws=500, nuts={"adaptation": "low_rank"}))
 print(fit.check())
 
 summary = fit.summary(held_out, noise=True, prob=0.95, draws=25)

@@ -32,7 +32,8 @@ def _scattered(rng, n, groups="abcde"):
 
 def _tables():
     rng = np.random.default_rng(0)
-    scattered, new = _scattered(rng, 36), _scattered(rng, 9, "abdyz")
+    scattered = _scattered(rng, 36)
+    new = _scattered(rng, 9, "abdyz")
     scattered.loc[0, ["id", "region"]] = "f", "south"  # a group of one row
     scattered.loc[[1, 2], "t"] = scattered.loc[3, "t"]  # a repeated time
     new.loc[0] = scattered.loc[5]

@@ -46,7 +46,8 @@ def naive_logp(theta, method, exact=0.0):
 
 @both_methods
 def test_it_agrees_with_pymc(method):
-    x, y = DATA[ON].to_numpy(), DATA["y"].to_numpy()
+    x = DATA[ON].to_numpy()
+    y = DATA["y"].to_numpy()
     with pm.Model() as model:
         peer = pm.gp.MarginalApprox(method.upper(), cov_func=1.3**2 * pm.gp.cov.Matern52(2, 0.9))
         peer.marginal_likelihood("y", x, POINTS.to_numpy(), y, sigma=0.4, jitter=0.0)

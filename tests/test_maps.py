@@ -63,7 +63,8 @@ def with_repeats(n):
 
 @every_model
 def test_all_neighbours_are_exact_with_repeats_and_noise_by_row(f):
-    table, new = with_repeats(30), scattered(7, 1)
+    table = with_repeats(30)
+    new = scattered(7, 1)
     found = f.condition(table, "z", "sigma", solver=Vecchia(29))
     exact = f.condition(table, "z", "sigma", solver="dense")
     assert_allclose(found.logp, exact.logp, rtol=1e-9)
@@ -75,7 +76,8 @@ def test_all_neighbours_are_exact_with_repeats_and_noise_by_row(f):
 @every_model
 def test_more_neighbours_come_closer_to_the_exact_answer(f):
     # At y = 0, the loss of logp is the Kullback–Leibler divergence from the exact density.
-    table, new = with_repeats(250).assign(z=0.0), scattered(50, 1)
+    table = with_repeats(250).assign(z=0.0)
+    new = scattered(50, 1)
     exact = f.condition(table, "z", "sigma", solver="dense")
     fits = [f.condition(table, "z", "sigma", solver=Vecchia(m)) for m in (5, 20, 60)]
     divergences = np.array([exact.logp - fit.logp for fit in fits])
@@ -86,7 +88,8 @@ def test_more_neighbours_come_closer_to_the_exact_answer(f):
 
 @every_model
 def test_the_order_of_the_rows_plays_no_part(f):
-    table, new = with_repeats(100).round(1).assign(sigma=0.2), scattered(50, 1).round(1)  # ties
+    table = with_repeats(100).round(1).assign(sigma=0.2)  # ties
+    new = scattered(50, 1).round(1)
     found = f.condition(table, "z", "sigma", solver=Vecchia(8))
     shuffled = f.condition(table.sample(frac=1, random_state=0), "z", "sigma", solver=Vecchia(8))
     assert_allclose(shuffled.logp, found.logp, rtol=1e-10)
@@ -106,7 +109,8 @@ def test_the_date_line_is_no_edge(name):
 def test_prediction_reaches_round_a_gap_in_a_grid():
     grid = pd.DataFrame(np.indices((44, 44)).reshape(2, -1).T / 44, columns=XY)
     hidden = np.hypot(grid["x"] - 0.45, grid["y"] - 0.5) < 0.3
-    known, new = grid[~hidden], grid[hidden][::5]
+    known = grid[~hidden]
+    new = grid[hidden][::5]
     f = field(0.6, kind=kernels.Matern12)
     found = f.condition(known, np.zeros(len(known)), 0.05, solver=Vecchia()).var(new)
     exact = f.condition(known, np.zeros(len(known)), 0.05).var(new)
@@ -122,7 +126,8 @@ def test_prediction_reaches_round_a_gap_in_a_grid():
 
 @pytest.mark.parametrize("solver", [Vecchia(10), Inducing(30)], ids=repr)
 def test_many_rows_never_need_a_square_matrix(solver):
-    table, new = scattered(10_000), scattered(10_000, 1)
+    table = scattered(10_000)
+    new = scattered(10_000, 1)
     tracemalloc.start()
     with pm.Model():
         ls = pm.LogNormal("ls", np.log(0.3))
@@ -143,7 +148,8 @@ def test_many_rows_never_need_a_square_matrix(solver):
 
 @pytest.mark.parametrize("solver", [Vecchia(40), Inducing(20)], ids=repr)
 def test_slopes_and_averages_can_be_observed(solver):
-    x, at = np.linspace(0, 1, 20), np.array([0.13, 0.77])
+    x = np.linspace(0, 1, 20)
+    at = np.array([0.13, 0.77])
     rows = [x, pgp.Slope(at), pgp.Average(at, at + 0.2)]
     y = [np.sin(3 * x), 3 * np.cos(3 * at), np.sin(3 * at + 0.3)]
     f = GP("f", kernel=kernels.ExpQuad(0.4))
@@ -154,7 +160,8 @@ def test_slopes_and_averages_can_be_observed(solver):
 
 @pytest.mark.parametrize(("solver", "passes"), [(Vecchia(30), True), (Inducing(4), False)])
 def test_counts_are_sampled_predicted_and_checked(solver, passes):
-    table, new = scattered(300), scattered(100, 1)
+    table = scattered(300)
+    new = scattered(100, 1)
 
     def log_rate(rows):
         return 2 + np.sin(6 * rows["x"]) * np.cos(4 * rows["y"])
@@ -191,6 +198,17 @@ def test_spatial_blocks_match_the_exact_ones_with_all_neighbours():
     assert_allclose(blocks(Vecchia(39)), blocks("dense"), rtol=1e-8)
 
 
+@pytest.mark.parametrize("method", ["vfe", "fitc"])
+def test_blocks_that_are_refitted_keep_the_inducing_points(method, monkeypatch):
+    table = scattered(400).assign(block=lambda t: t["x"] > 0.5)
+    with pm.Model():
+        field(pm.LogNormal("ls")).observe("z", table, "z", 0.2, solver=Inducing(5, method))
+        fit = pgp.posterior(trace(ls=[0.3]))
+    direct = fit.leave_one_out("block", random_seed=0)["log_likelihood"]["z"]
+    monkeypatch.setattr("pgp.conditional.held_out._LARGE_GROUP", 0)
+    assert_allclose(fit.leave_one_out("block", random_seed=0)["log_likelihood"]["z"], direct)
+
+
 @pytest.mark.parametrize("solver", [Vecchia(29), Inducing(30)], ids=repr)
 def test_a_centred_latent_has_the_exact_prior_at_full_size(solver):
     table = scattered(30)
@@ -207,7 +225,7 @@ def test_approximations_are_suggested_and_never_chosen():
     assert field().plan(table).solver == "dense"
     with pytest.raises(pgp.TooLargeError, match=r"pgp\.Vecchia\(\)"):
         field().condition(table, "z", 0.2)
-    with pytest.raises(pgp.TooLargeError, match="fewer inducing points"):
+    with pytest.raises(pgp.TooLargeError, match="fewer neighbours or inducing points"):
         field().condition(table, "z", 0.2, solver=Inducing(20_000))
 
 

@@ -73,7 +73,8 @@ def test_equal_groups_share_one_factorisation():
 
 
 def test_a_broken_grid_is_not_treated_as_one():
-    f, corner = MODELS["kronecker"], TABLE.query("row < 20 and column < 20")
+    f = MODELS["kronecker"]
+    corner = TABLE.query("row < 20 and column < 20")
     assert f.plan(corner).solver == "kronecker"
     assert (
         f.plan(corner[1:]).solver == f.plan(corner, sigma=np.linspace(1, 2, 400)).solver == "dense"
@@ -83,7 +84,8 @@ def test_a_broken_grid_is_not_treated_as_one():
 def test_many_rows_never_need_the_whole_feature_matrix(monkeypatch):
     monkeypatch.setattr("pgp.core.limits.CHUNK_ENTRIES", 50_000)
     monkeypatch.setattr("pgp.covariance.low_rank.designs._KEPT_SHARE", 0)
-    x, f = RNG.uniform(0, 10, 100_000), GP("f", basis=bases.Fourier(20, 50))
+    x = RNG.uniform(0, 10, 100_000)
+    f = GP("f", basis=bases.Fourier(20, 50))
 
     def work():
         post = f.condition(x, np.sin(np.pi * x / 10), 0.1)

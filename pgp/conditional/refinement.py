@@ -144,9 +144,9 @@ def _errors(coarse: Sequence[Answer], fine: Sequence[Answer]) -> dict[str, float
     finer_mean, finer_sd = _mixture(fine)
     # At noise-free data there is no sd to measure in.
     seen = finer_sd > 1e-3 * finer_sd.max()
-    return {
+    spread = {"parameter shift / sd": changes.std(ddof=1)} if len(changes) > 1 else {}
+    return spread | {
         "logp change": changes.mean(),
-        "parameter shift / sd": changes.std(ddof=1) if len(changes) > 1 else 0.0,
         "mean shift / sd": _typical((mean - finer_mean)[seen] / finer_sd[seen]),
         "sd change": _typical(sd[seen] / finer_sd[seen] - 1),
     }
@@ -163,4 +163,4 @@ def _mixture(answers: Sequence[Answer]) -> tuple[Array, Array]:
 
 
 def _exceeded(errors: dict[str, float]) -> list[str]:
-    return [name for name, limit in LIMITS.items() if not errors[name] <= limit]
+    return [name for name, limit in LIMITS.items() if not errors.get(name, 0.0) <= limit]

@@ -32,6 +32,7 @@ WAYS_OUT = (
     "bases.RandomFourier or bases.Nystrom; use Matérn kernels on one column, a complete grid, or "
     "independent groups (by=), which are exact and fast; or use fewer points."
 )
+FEWER = "Use fewer neighbours or inducing points, fewer basis functions or groups, or fewer rows."
 
 _NARROW = 300  # weights, up to which no structure is worth looking for
 _EQUAL_NOISE_HANDICAP = 30  # how much more slowly a sampler mixes when a grid forces equal noise
@@ -90,14 +91,8 @@ class Planner:
     def require_memory(self) -> None:
         """Raise if no covariance fits in memory."""
         what = f"Solving {len(self.rows):,} points with the {self.cheapest.name} solver"
-        require_memory(self.cost(self.cheapest).entries, what, self.ways_out)
-
-    @property
-    def ways_out(self) -> str:
-        """What to do about a covariance that is too large."""
-        if isinstance(self.solver, str):
-            return WAYS_OUT
-        return f"Use fewer {self.solver.unit}, fewer basis functions or groups, or fewer rows."
+        remedy = WAYS_OUT if isinstance(self.solver, str) else FEWER
+        require_memory(self.cost(self.cheapest).entries, what, remedy)
 
     @cached_property
     def cheapest(self) -> Covariance:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pgp.core.display import Printable, Section
 from pgp.core.limits import format_bytes, memory_limit
 from pgp.covariance.low_rank import LowRank
-from pgp.plan.planner import SOLVERS, WAYS_OUT
+from pgp.plan.planner import FEWER, SOLVERS, WAYS_OUT
 from pgp.plan.regression import Regression
 
 _OPERATIONS_PER_SECOND = 3e10
@@ -69,5 +69,6 @@ class Plan(Printable):
         kind = "exact" if self.solver in SOLVERS else "approximate"
         sections: list[Section] = [(f"Plan: {self.solver} solver ({kind})", facts)]
         if self.memory > memory_limit():
-            sections.append(("Too large for the memory limit", [WAYS_OUT]))
+            remedy = WAYS_OUT if self.solver in SOLVERS else FEWER
+            sections.append(("Too large for the memory limit", [remedy]))
         return sections

@@ -89,16 +89,19 @@ class Regressions:
             columns = [[column for form in side for column in form.columns] for side in sides]
             return np.vstack([np.column_stack(side) for side in columns])
 
-        key = ("radial points", self.rows, len(selections), *(term.token for term in terms))
-        present = [[True] * len(terms)]
-        present += [[term.name in names for term in terms] for names in selections]
-        lengths = [len(self.rows)] + [len(self.new)] * len(selections)
+        def presence() -> Array:
+            lengths = [len(self.rows)] + [len(self.new)] * len(selections)
+            return np.repeat(np.array([[True] * len(terms), *present], float), lengths, axis=0)
+
+        # Both are as long as all the variables, so the chunks of a prediction share them.
+        key = (self.rows, len(selections), *(term.token for term in terms))
+        present = [tuple(term.name in names for term in terms) for names in selections]
         weights, variances, _ = REGRESS_RADIAL(
             1 / stack([ls for form in forms for ls in form.lengthscales]),
             stack([form.sd for form in forms]) ** 2,
             noise,
-            self.new.remember(key, points),
-            np.repeat(np.array(present, dtype=float), lengths, axis=0),
+            self.new.remember(("points", *key), points),
+            self.new.remember(("presence", *key, *present), presence),
             np.array([form.order for form in forms]),
             np.cumsum([0] + [len(form.columns) for form in forms]),
             self.sets,

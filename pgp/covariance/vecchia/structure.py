@@ -6,6 +6,7 @@ import numpy as np
 
 from pgp.core.arrays import LOG_2PI, Value, namespace, spread
 from pgp.covariance.base import Cost, Reparameterised, Structure
+from pgp.covariance.roots import FLOOR, NEEDS_NUGGET, NUGGET
 from pgp.covariance.vecchia.factor import VecchiaFactor
 from pgp.covariance.vecchia.layout import Layout
 from pgp.covariance.vecchia.posterior_mean import posterior_mean
@@ -18,13 +19,6 @@ from pgp.terms import Term, total_covariance
 
 if TYPE_CHECKING:
     from pgp.covariance.vecchia.option import Vecchia
-
-NUGGET = 1e-9
-"""The share of its variance that a latent value gains when its neighbours nearly fix it."""
-NEEDS_NUGGET = 1e-6
-"""Nearly fixed: less than this share of the variance is left. The nugget fades out by twice it."""
-FLOOR = 1e-150
-"""Stands in for a variance of exactly zero, which has no share to take."""
 
 
 class VecchiaStructure(Structure):
@@ -71,6 +65,7 @@ class VecchiaStructure(Structure):
         return self._triangle(self.nuggets()).root_times(white)
 
     def nuggets(self) -> Value:
+        """For values that their neighbours nearly fix. It fades out, to be continuous in θ."""
         variances = self._variances()
         full = NUGGET * variances + FLOOR
         left = self._triangle(full).variances
