@@ -100,7 +100,7 @@ class Search:
         one_sided = np.linalg.norm(centres - new, axis=1) > 0.5 * distances.mean(axis=1)
         rows = np.flatnonzero(one_sided & (distances[:, -1] < self._reach))
         lists = [found[rows]]
-        turns = [np.arange(count) / _LEVELS]
+        turns: list[Array] = [np.arange(count) / _LEVELS]
         for tree in self._coarser:
             near = tree.query(new[rows], count // 4, distance_upper_bound=self._reach)[1]
             lists.append(np.where(near < tree.n, self._order[near], -1))
