@@ -22,7 +22,7 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     scope = {}
     sample = pm.sample
@@ -39,6 +39,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         above = "\n" * text.count("\n", 0, block.start(1))  # so that errors name the page's line
         exec(compile(above + textwrap.dedent(block[1]), str(page), "exec"), scope)
         plt.close("all")
+    # PyTensor logs a failed rewrite and carries on, which floods a user's screen.
+    assert not [record.message for record in caplog.records if record.levelname == "ERROR"][:1]
 
 
 @pytest.mark.parametrize("owner", [pgp.GP, pgp.PerGroup])
