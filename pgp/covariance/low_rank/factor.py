@@ -35,12 +35,15 @@ class LowRankFactor(Factor):
 
     covariance: "LowRank"
 
-    def __init__(self, covariance: "LowRank", inner: Factor) -> None:
+    def __init__(self, covariance: "LowRank", inner: Factor, priors: Sequence[Array]) -> None:
         self.covariance = covariance
         self.inner = inner
         self.noise = inner.noise
         self.least_pivot = inner.least_pivot
-        self.loadings = [design.loadings() for design in covariance.designs]
+        self.loadings = [
+            prior if prior.ndim == 1 else design.loadings()  # scales are their own loadings
+            for design, prior in zip(covariance.designs, priors, strict=True)
+        ]
         self.slices = slices([loading.shape[-1] for loading in self.loadings])
         self.rank = self.slices[-1].stop
         self._runs = inner.independent_rows(self.rank)

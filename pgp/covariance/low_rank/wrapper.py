@@ -74,7 +74,7 @@ class LowRank(Wrapper):
         moving = [design.matrix(slice(0, 1)) for design in self.designs if not design.fixed]
         if any(map(is_tensor, (noise, inner.logdet, *priors, *moving))):
             return self.graphs(inner)
-        return LowRankFactor(self, inner)
+        return LowRankFactor(self, inner, priors)
 
     def graph_factor(self, noise: Array) -> Factor:
         return self.graphs(self.inner.graph_factor(noise))
