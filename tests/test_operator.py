@@ -188,6 +188,7 @@ def test_every_structure_and_wrapper_has_a_case():
         return {type(covariance)} | inner
 
     found = set().union(*(kinds(operator(case, THETA)[0]) for case in CASES.values()))
-    root_only = {"Centred"}
+    # One has only a root. The other needs averages among its rows, and has test_bordered.py.
+    elsewhere = {"Centred", "Bordered"}
     wanted = {*STRUCTURES, *Structure.__subclasses__(), *Wrapper.__subclasses__()}
-    assert {kind.__name__ for kind in wanted - found} <= root_only
+    assert {kind.__name__ for kind in wanted - found} <= elsewhere
