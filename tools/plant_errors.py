@@ -12,70 +12,39 @@ ROOT = Path(__file__).resolve().parent.parent
 # The file, its right text, the wrong text, and the tests that should notice.
 ERRORS = [
     ("kernels/radial.py", "s**2 / 3", "s**2 / 2", "kernels -k scikit"),
-    (
-        "kernels/radial.py",
-        "decay - bend * lag**2",
-        "decay + bend * lag**2",
-        "kernels -k derivatives",
-    ),
     ("kernels/base.py", "+ a.left * b.right ", "", "kernels -k derivatives"),
     ("kernels/periodic.py", "exp(-2 * total)", "exp(-0.5 * total)", "kernels -k conventions"),
     ("bases/hilbert.py", "volume**0.5", "volume", "bases -k constant_term"),
     ("bases/harmonic.py", "np.sqrt(2)", "2.0", "bases -k several_dimensions"),
-    ("terms.py", "else same - average", "else same + average", "posterior -k sum_to_zero"),
+    ("likelihoods/counts.py", "log_gamma(y + 1)", "log_gamma(y + 2)", "likelihoods -k scipy"),
+    ("terms.py", "weight = weight - np.equal", "weight = weight + np.equal", "operator -k arrays"),
+    ("covariance/base.py", "evidence - stand_in", "evidence", "operator -k reparameterisation"),
+    ("covariance/base.py", "pseudo - noise**0.5", "pseudo - noise", "operator -k reparameter"),
     (
-        "conditioning/factored.py",
-        "np.square(self.data.noise_sd())",
-        "self.data.noise_sd()",
-        "hard_cases -k base",
+        "covariance/base.py",
+        "values - sd * simulate",
+        "values - 0 * simulate",
+        "conformance -k joint",
     ),
+    ("covariance/base.py", "variance[part] -=", "variance[part] +=", "conformance -k moments"),
     (
-        "conditioning/moments.py",
-        "features -= through_structure[part]",
-        "pass",
-        "conformance -k moments",
+        "covariance/repeats.py",
+        "logdet + self.weighting",
+        "logdet - self.weighting",
+        "operator -k arrays",
     ),
+    ("covariance/blocks/solves.py", "outer(-0.5, left", "outer(0.5, left", "operator -k numpy"),
+    ("covariance/state_space/dynamics.py", "4.0, 16 / 3", "4.0, 8 / 3", "hard_cases -k base"),
+    ("covariance/sum_to_zero/root.py", "(1 - 2 * share)", "(1 - share)", "latent -k exact_cond"),
+    ("covariance/low_rank/factor.py", "_INFLATION = 1e6", "_INFLATION = 1e99", "vague_priors"),
+    ("plan/regression.py", "noise_sd()).square(sd)", "noise_sd()).abs(sd)", "hard_cases -k base"),
     (
-        "conditioning/moments.py",
-        "result[:, part] -=",
-        "result[:, part] -= (names == others) *",
-        "hard_cases -k components",
-    ),
-    ("conditioning/moments.py", "np.sqrt(self.noise)", "self.noise", "conformance -k joint"),
-    (
-        "conditioning/held_out.py",
-        "fit.data.y - miss +",
-        "fit.data.y + miss +",
+        "conditional/held_out.py",
+        "fit.data.y - error",
+        "fit.data.y + error",
         "posterior -k held_out",
     ),
-    ("conditioning/mixture.py", " + means.var(axis=0)", "", "posterior -k mixture"),
-    (
-        "conditioning/known_values.py",
-        "(1 - self.terms[0]",
-        "(1 + self.terms[0]",
-        "latent -k exact_conditional",
-    ),
-    (
-        "solvers/merged.py",
-        "+ xp.log(total).sum()",
-        "- xp.log(total).sum()",
-        "hard_cases -k repeated_x",
-    ),
-    (
-        "solvers/kronecker.py",
-        "white - 0.5 * along",
-        "white + 0.5 * along",
-        "conformance -k gradient",
-    ),
-    ("model/marginal.py", "take(sd, order) ** 2", "take(sd, order)", "hard_cases -k per_row"),
-    ("fits/prediction.py", "+ sd**2", "+ sd", "posterior -k mixture"),
-    ("compiled/blocks.py", "add_products(-0.25", "add_products(0.25", "conformance -k gradient"),
-    ("compiled/pooled.py", "-seed * pools[q, 1]", "-seed", "scale -k evidence"),
-    ("compiled/kalman.py", "size if first > starts[g] else 0", "0", "scale -k evidence"),
-    ("compiled/small.py", "m - LANES)", "0)", "scale -k evidence"),
-    ("compiled/weights.py", "_MOST_INFLATION = 1e8", "_MOST_INFLATION = 1e99", "vague_priors"),
-    ("conditioning/held_out.py", "own += given", "own -= given", "vague_priors -k leaving"),
-    ("compiled/cascade.py", "4.0, 16 / 3)", "4.0, 8 / 3)", "hard_cases -k base"),
+    ("conditional/mixture.py", "centres.var(axis=0)", "0.0", "posterior -k mixture"),
 ]
 
 
@@ -88,8 +57,6 @@ def is_caught(file, right, wrong, tests):
         if right not in source:
             sys.exit(f"{file} no longer holds {right!r}. Update this list.")
         target.write_text(source.replace(right, wrong, 1))
-        if file.startswith("compiled"):  # Numba does not notice a change in a helper's file
-            shutil.rmtree(target.parent / "__pycache__", ignore_errors=True)
         module, *selection = tests.split()
         command = [sys.executable, "-m", "pytest", "-qx", f"tests/test_{module}.py", *selection]
         done = subprocess.run(
