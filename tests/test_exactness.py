@@ -122,15 +122,6 @@ def test_random_hyperparameters_agree_with_quadrature(sampled):
     assert_means(np.column_stack([np.log(sd), np.log(alpha) - 1, values]), truth, 1e-3)
 
 
-def test_mismatch_tells_a_bad_stand_in_from_a_good_one(sampled):
-    model, posterior = sampled
-    draws = posterior["poisson_f"].values[0, ::40]
-    given, good = fixed(model, "poisson")
-    bad = fixed(model, "bad")[1]
-    assert np.mean([given.mismatch(good, f) for f in draws]) < 0.1
-    assert np.mean([given.mismatch(bad, f) for f in draws]) > 1
-
-
 @pytest.mark.parametrize("name", KNOWN)
 def test_leave_one_out_agrees_with_quadrature(sampled, name):
     model, posterior = sampled

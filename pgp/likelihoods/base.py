@@ -8,7 +8,7 @@ import pandas as pd
 import pytensor.tensor as pt
 
 from pgp.backend.fuse import fuse
-from pgp.core.arrays import Array, Value, is_tensor, namespace
+from pgp.core.arrays import Array, Value, is_tensor, namespace, shape_of
 from pgp.core.tree import Node, describe_call, rewrite, tensors_in
 from pgp.errors import InputError
 from pgp.inputs.columns import NUMBERS, read_numbers
@@ -131,7 +131,7 @@ class Family(Likelihood):
 
         tensors = tensors_in(self)
 
-        def given(values: Any) -> Self:
+        def given(values: Any) -> Family:
             replacements = dict(zip(tensors, values, strict=True))
             return rewrite(self, lambda item: replacements[item] if is_tensor(item) else item)
 
@@ -155,7 +155,7 @@ class Family(Likelihood):
             *tensors,
             dist=draw,
             logp=logp,
-            size=predictor.type.shape,
+            size=shape_of(predictor),
             class_name=type(self).__name__,
         )
 

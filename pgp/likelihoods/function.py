@@ -163,7 +163,7 @@ class FromFunction(Likelihood):
         rng = _generator(predictor)
         counts = [part.stop - part.start for part in chunks(_SIMULATIONS, predictor.size)]
         totals = (statistic(self._draws(predictor, n, rng)).sum(axis=0) for n in counts)
-        return sum(totals) / _SIMULATIONS
+        return np.asarray(sum(totals)) / _SIMULATIONS
 
     def _draws(self, predictor: Array, n: int, rng: np.random.Generator) -> Array:
         return self.draw(np.broadcast_to(predictor, (n, *predictor.shape)), rng)

@@ -57,11 +57,11 @@ def observe(
     dim, labels = declaration.row_dimension(model, dims, len(table), data.kept)
     covariance = Planner(terms, table, None, solver, at_start, any_noise=True).covariance
     graphs = _Graphs(model, components, covariance, data, likelihood)
-    stand_in, mapped = graphs.fitted(at_start)
+    stand_in, (joined, log_density) = graphs.fitted(at_start)
     # A pm.Data for y stays in the graph and may be set. One for x is laid out once, and watched.
     live = isinstance(y, TensorSharedVariable) and y.ndim == 1 and data.kept is None
     watched = [(source, then) for source, then in table.watched if not live or source is not y]
-    law = Reparameterisation(model, covariance, graphs.white, *mapped, watched)
+    law = Reparameterisation(model, covariance, graphs.white, joined, log_density, watched)
     variable = law.variable()
 
     # Everything that can fail has been done, so the model is never left half changed.

@@ -130,19 +130,6 @@ class GivenParameters:
         ratios = [precision(k, -0.1) / precision(k, 0.1) for k in range(count)]
         return np.clip(np.log(ratios) / 0.2, -2, 2)
 
-    def mismatch(self, stand_in: StandIn, predictor: Array) -> Array:
-        """How far the stand-in is from the likelihood at a posterior draw of the predictor.
-
-        It is each row's squared error in the gradient of the log density, times the predictor's
-        variance. Its mean over rows and draws is 0 for a perfect stand-in. The gradient of a
-        standard normal has the mean square 1, so sampling slows as the mean nears that.
-        """
-        sites = self.sites(stand_in)
-        sd = np.sqrt(self.cavities(sites).times(sites).variance)
-        points = predictor + 1e-3 * sd * np.array([[-1], [1]])
-        below, above = self.likelihood.log_density(self.y, points) - sites.log_density(points)
-        return ((above - below) / 2e-3) ** 2
-
     def _matched(
         self, cavities: Gaussians, guess: Gaussians, otherwise: Gaussians
     ) -> tuple[Gaussians, float]:

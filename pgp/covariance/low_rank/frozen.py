@@ -32,7 +32,7 @@ class FrozenGram(LowRank):
         self.gram = estimate.gram(design)
         self._solved = None
         if self.inner.terms and self.rank <= _FEW_COLUMNS:
-            dense = design.toarray() if sparse.issparse(design) else design
+            dense = design.toarray() if isinstance(design, sparse.sparray) else design
             self._solved = np.ascontiguousarray(estimate.solve(dense).T)
 
     def normal_equations(self, pseudo: Value, noise: Value) -> tuple[Value, Value]:
