@@ -296,7 +296,7 @@ def test_a_model_can_be_cloned_pickled_and_drawn_from():
     expected = stats.norm.logpdf(np.r_[s, v, y - s * DATA @ v]).sum()
     assert_allclose(logp_and_gradient(model)(s, v, y)[0], expected)
     copy = cloudpickle.loads(cloudpickle.dumps(pm.observe(model, {"y": y})))
-    assert_allclose(logp_and_gradient(copy)(s, v)[0], expected)
+    assert_allclose(logp_and_gradient(copy)(s=s, v=v)[0], expected)
     fixed = pm.do(model, {"s": 2.0})
     v, f = pm.draw([fixed["v"], fixed["f"]], mode="FAST_COMPILE", random_seed=0)
     assert_allclose(f, 2 * DATA @ v)
@@ -324,6 +324,12 @@ def test_a_gp_can_be_pickled_from_any_end_and_drawn_from(kind):
         pm.draw(copies[2], random_seed=0, mode=mode),
         pm.draw(variable, random_seed=0, mode=UNCOMPILED),
     )
+
+
+def test_the_inputs_keep_their_order_whatever_the_graph():
+    s, v, m, _ = placeholders()
+    for output in (s * v + m[:, 0], m[:, 0] * v + s):
+        assert fuse([output], [v, m, s])[0].owner.inputs == [v, m, s]
 
 
 def test_a_callback_runs_under_numba():

@@ -1,6 +1,7 @@
 """Walks a PyTensor graph with its shapes fixed, folding constants and lowering the rest."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,8 +53,13 @@ class Trace:
         self.traced: dict[Variable, Traced] = {}
         self._outside: dict[Variable, routine.Shape | None] = {}
         self._merged: dict[Any, Any] = {}
-        drawn = [x for x in ancestors(outputs, inputs) if _is_drawn(x)]
-        self._leaves = {*inputs, *drawn}
+        reached = set(ancestors(outputs, inputs))
+        self._leaves = {*inputs, *filter(_is_drawn, reached)}
+        # In the caller's order, so that PyTensor's cache also serves a model with another kernel.
+        for variable in inputs:
+            if variable in reached:
+                with suppress(Unsupported):
+                    self.find(variable)
         self._visit(outputs)
 
     def _visit(self, outputs: Sequence[Variable]) -> None:

@@ -33,7 +33,7 @@ _STALE = (
 
 
 def sources_of(model: Any, values: Iterable[Value]) -> list[Any]:
-    """The variables of the model on which the values depend most directly.
+    """The variables of the model on which the values depend most directly, in its own order.
 
     One from `pymc.dims` is stood for by the ordinary tensor that was made from it.
     """
@@ -44,7 +44,9 @@ def sources_of(model: Any, values: Iterable[Value]) -> list[Any]:
         return bool(has_dims) or is_source(variable) or named.get(variable.name) is variable
 
     found = cut(filter(is_tensor, values), is_known)
-    return [v for v in found if not isinstance(v, Constant)]
+    declared = {variable: k for k, variable in enumerate(named.values())}
+    sources = [variable for variable in found if not isinstance(variable, Constant)]
+    return sorted(sources, key=lambda variable: declared.get(variable, len(declared)))
 
 
 def fused(model: Any, outputs: Sequence[Value]) -> list[Value]:
