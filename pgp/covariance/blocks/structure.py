@@ -101,7 +101,7 @@ class Blocks(Structure):
         n = self.partition.sizes.astype(float)
         counts = self.partition.counts
         factors = 1 if self.shares_factors else counts
-        flops = factors * (n**3 + 150 * n**2 + 2e4) + 6 * n**2 * counts * columns
+        flops = factors * (n**3 + 150 * n**2 + 3e3) + 6 * n**2 * counts * columns
         return Cost(flops.sum(), 6 * (factors * n**2).sum() + 4 * len(self.cells) * columns)
 
     def factor(self, noise: Value) -> Factor:
