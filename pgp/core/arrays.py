@@ -30,8 +30,9 @@ def is_tensor(value: object) -> bool:
 
 def folded(value: Value) -> Value:
     """`value` as an array if it is a tensor made only of constants, and else as it is."""
-    if is_tensor(value) and all(isinstance(leaf, Constant) for leaf in graph_inputs([value])):
-        return np.asarray(value.eval(mode=INTERPRETED))
+    graph: Tensor = value
+    if is_tensor(graph) and all(isinstance(leaf, Constant) for leaf in graph_inputs([graph])):
+        return np.asarray(graph.eval(mode=INTERPRETED))
     return value
 
 
@@ -49,8 +50,9 @@ def shape_of(value: Value) -> tuple[int, ...]:
     """The shape of a number, array or tensor, as integers."""
     if not is_tensor(value):
         return np.shape(value)
-    if None not in value.type.shape:
-        return tuple(value.type.shape)
+    graph: Tensor = value
+    if None not in graph.type.shape:
+        return tuple(graph.type.shape)
     shape = pytensor.function([], value.shape, mode=Mode("py", "fast_compile"))()
     return tuple(int(length) for length in shape)
 

@@ -206,6 +206,11 @@ class Structure(Covariance):
     cells: Cells
     """How the rows that it was offered map to its own."""
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is the terms' own covariance, rather than an approximation."""
+        return True
+
     @classmethod
     def offers(
         cls, terms: Sequence[Term], rows: Rows, precisions: Array | None

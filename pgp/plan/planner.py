@@ -79,7 +79,7 @@ class Planner:
         self.solver = checked_solver(solver)
         self.typical = typical
         self.any_noise = any_noise
-        self.noise_free = precisions is not None and bool(np.isinf(precisions).any())
+        self.noise_free = bool(self._exact_rows().any())
         self._designs: dict[object, Design] = {}
 
     @cached_property
@@ -127,7 +127,7 @@ class Planner:
         """Whether the covariance needs the data only through K × K statistics."""
         if not isinstance(covariance, LowRank) or covariance.inner.terms or self.precisions is None:
             return False
-        return covariance.fixed and (not self.noise_free or bool(np.isinf(self.precisions).all()))
+        return covariance.fixed and (not self.noise_free or bool(self._exact_rows().all()))
 
     def cost(self, covariance: Covariance) -> Cost:
         """What a gradient costs."""
@@ -140,6 +140,9 @@ class Planner:
         weights = covariance.weights_cost()
         # The one pass over the data is shared by some thousand gradients.
         return weights + Cost(n * k**2 / 1000, min(4 * n * k, 8 * CHUNK_ENTRIES))
+
+    def _exact_rows(self) -> Array:
+        return np.isinf(np.zeros(len(self.rows)) if self.precisions is None else self.precisions)
 
     def _named(self) -> Iterator[Covariance]:
         if not len(self.rows):
@@ -189,7 +192,7 @@ class Planner:
     def _joined(self, inner: Covariance) -> Covariance | None:
         """`inner` with every other term in weight space."""
         if self.noise_free and isinstance(inner, SumToZero):
-            inner = inner.for_exact_rows(self.terms, np.isinf(self.precisions))
+            inner = inner.for_exact_rows(self.terms, self._exact_rows())
         held = {term.token for term in inner.terms}
         others = [term for term in self.terms if term.token not in held]
         for term in others:
@@ -197,7 +200,7 @@ class Planner:
                 self._designs[term.token] = design_for(term, self.rows)
         designs = [self._designs[term.token] for term in others]
         covariance = LowRank(inner, designs, self.rows) if designs else inner
-        if self.noise_free and not covariance.suits_exact_rows(np.isinf(self.precisions)):
+        if self.noise_free and not covariance.suits_exact_rows(self._exact_rows()):
             return None
         return covariance
 

@@ -143,7 +143,7 @@ class InducingFactor(Factor):
         shape = (len(names), len(new), weights.shape[1])
         if jointly:
             prior = block_diag(*(total_covariance(own, Pairs.matrix(new)) for own in terms))
-            root = _remainder_root(prior, np.vstack(features))
+            root = _remainder_root(prior, np.vstack(list(features)))
             left = (root @ rng.standard_normal((root.shape[1], shape[2]))).reshape(shape)
             return features @ weights + left
         variances = np.array([total_covariance(own, Pairs.diagonal(new)) for own in terms])
