@@ -33,6 +33,8 @@ def plot(fit: Any, x: Any = None, **options: Any) -> Any:
     each = (Roles.of([component], table) for component in quantity.components)
     by_group = any(own.inputs and own.groups for own in each)
     joint = [key for key in roles.joint if key in inputs]
+    varying = moving(table if new is None else new, roles.numeric)
+    is_plane = len(roles.numeric) == len(varying) == 2 and not roles.groups
     chosen: Callable[..., Any] = band
     if "by" in options or "labels" in options:
         chosen = groups
@@ -42,6 +44,8 @@ def plot(fit: Any, x: Any = None, **options: Any) -> Any:
         chosen = surface
     elif by_group:
         chosen = groups
+    elif is_plane and options.keys() <= {"component", "axes"}:  # callers rely on its two axes
+        chosen = surface
     elif len(inputs) == 2 and (len(joint) == 2 or not holds_dates(table, inputs[0])):
         chosen = surface
     elif len(inputs) > 2 and new is None and (len(joint) > 1 or not holds_dates(table, inputs[0])):
