@@ -17,7 +17,7 @@ ERRORS = [
     ("bases/hilbert.py", "volume**0.5", "volume", "bases -k constant_term"),
     ("bases/harmonic.py", "np.sqrt(2)", "2.0", "bases -k several_dimensions"),
     ("likelihoods/counts.py", "log_gamma(y + 1)", "log_gamma(y + 2)", "likelihoods -k scipy"),
-    ("terms.py", "weight = weight - np.equal", "weight = weight + np.equal", "operator -k arrays"),
+    ("terms.py", "weight - np.equal", "weight + np.equal", "conformance -k evidence"),
     ("covariance/base.py", "evidence - stand_in", "evidence", "operator -k reparameterisation"),
     ("covariance/base.py", "pseudo - noise**0.5", "pseudo - noise", "operator -k reparameter"),
     (
