@@ -182,6 +182,9 @@ def test_counts_are_sampled_predicted_and_checked(solver, passes):
     errors = summary["mean"] - log_rate(new)
     assert np.mean(abs(errors) < 2 * summary["sd"]) > 0.9
     assert (errors.std() < 0.15) == passes
+    if isinstance(solver, pgp.Vecchia):
+        with pytest.warns(UserWarning, match="cannot measure its own error"):
+            fit.leave_one_out(draws=1, random_seed=0)
     measured, findings = report(fit._fit)
     assert len(measured) and (not findings) == passes
 

@@ -18,7 +18,7 @@ from scipy import linalg, special
 from pgp.conditional.sequential import innovations
 from pgp.core.arrays import LOG_2PI, Array
 from pgp.core.limits import require_memory
-from pgp.covariance.base import Factor
+from pgp.covariance.base import Covariance, Factor
 from pgp.covariance.vecchia.structure import VecchiaStructure
 from pgp.likelihoods.quadrature import Gaussians, Tilted, tilt
 from pgp.model.stand_in import GivenParameters, StandIn
@@ -61,6 +61,12 @@ def corrected_rows(length: int) -> Array:
     return ((np.arange(count) + 0.5) * length / count).astype(int)
 
 
+def can_be_corrected(covariance: Covariance) -> bool:
+    """Vecchia's factor is of K + noise as a whole, and gives no reliable covariances of F."""
+    structure = approximation_in(covariance)
+    return not isinstance(structure, VecchiaStructure) or structure.is_exact
+
+
 def by_row(
     given: GivenParameters, stand_in: StandIn, predictor: Array, rng: np.random.Generator
 ) -> LeftOutRows:
@@ -71,9 +77,7 @@ def by_row(
     values = rng.normal(cavities.mean, np.sqrt(cavities.variance))
     rows = corrected_rows(len(predictor))
     uncorrected = log_density[rows]
-    structure = approximation_in(given.covariance)
-    # Vecchia's factor is of K + noise as a whole, and gives no reliable covariances of F.
-    if not isinstance(structure, VecchiaStructure) or structure.is_exact:
+    if can_be_corrected(given.covariance):
         without, including = _along_lines(given, sites, cavities, predictor, rows)
         log_density[rows] = including.log_mass - without.log_mass
         values[rows] = without.draw(rng)
