@@ -14,7 +14,7 @@ DEVICES = {
     "The LLVM tile": (small, {"ROWS": 10**9}, "5,000 groups"),
     "Loops in place of LAPACK": (
         small,
-        {"SMALL": 0, "IN_PLACE": 0, "_FEW_PRODUCTS": -1, "_QUICK_FACTOR": 0},
+        {"SMALL": 0, "TILED": 0, "_FEW_PRODUCTS": -1, "_QUICK_FACTOR": 0},
         "5,000 groups",
     ),
     "Huge pages": (program, {"_WORTH_HUGE_PAGES": np.inf}, "dense, N = 2,000"),

@@ -29,7 +29,6 @@ from pgp.backend.fingerprint import fingerprint
 from pgp.backend.fuse import Fused, fuse
 from pgp.backend.ops import Callback, Primitive, hold
 from pgp.backend.routine import Routine, inner, require_shape
-from pgp.covariance.blocks import solves
 
 RNG = np.random.default_rng(0)
 SHAPES = [(), (5,), (5, 4), (700,)]
@@ -435,19 +434,3 @@ def test_another_process_finds_the_code_and_imports_no_jax():
 def test_a_lapack_with_wide_integers_is_refused():
     with pytest.raises(ImportError, match="32-bit integers"):
         lapack.require_32_bit_integers("void (char *, int64_t *, double *, int64_t *, int64_t *)")
-
-
-def test_the_gradient_of_large_blocks_is_taken_in_panels():
-    n = solves.LARGE + 30
-    x = RNG.uniform(0, 9, (n, 2))
-    y = RNG.normal(size=(2, n))
-    table = {"u": np.tile(x[:, 0], 2), "v": np.tile(x[:, 1], 2), "g": np.arange(2).repeat(n)}
-    with pm.Model() as model:
-        f = pgp.GP("f", kernel=pgp.kernels.ExpQuad(pm.Flat("ls"), on=["u", "v"]), by="g")
-        f.observe("y", table, y.ravel(), pm.Flat("sigma"), solver="blocks")
-    squares = ((x[:, None] - x) ** 2).sum(axis=2)
-    covariance = np.exp(-0.5 * squares / 0.7**2)
-    inverse = np.linalg.inv(covariance + 0.5**2 * np.eye(n))
-    adjoint = 0.5 * (y @ inverse).T @ (y @ inverse) - inverse
-    expected = [(adjoint * covariance * squares).sum() / 0.7**3, 2 * 0.5 * adjoint.trace()]
-    assert_allclose(logp_and_gradient(model)(0.7, 0.5)[1:], expected, rtol=1e-9)

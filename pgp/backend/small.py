@@ -15,14 +15,15 @@ from pgp.backend.tile import LANES, ROWS, write_tile
 from pgp.core.arrays import Array
 
 SMALL = 32
-IN_PLACE = 160
-"""Above this size, `invert_factor` and `multiply_triangle` may write over their input."""
+TILED = 320
+"""Above this size LAPACK is the quicker, and a function of triangles may write over its input."""
 PLAIN = np.False_
 TRANSPOSED = np.True_
 """Flags that are no literals, for each of which Numba would compile the function again."""
 _FEW_PRODUCTS = 50_000
 _SHORT = 16  # a loop up to this long loses more by entering vector code than it gains
-_QUICK_FACTOR = 96
+_QUICK_FACTOR = 40
+_WORTH_A_TRIANGLE = 160  # the size from which BLAS gains by skipping the zeros
 
 
 @inlined
@@ -75,6 +76,15 @@ def add(weight: float, source: Pointer, target: Pointer, size: int) -> None:
 
 
 @inner_sum
+def total(values: Pointer, size: int) -> float:
+    """The sum of a vector."""
+    result = 0.0
+    for j in range(size):
+        result += values[j]
+    return result
+
+
+@inner_sum
 def dot(left: Pointer, right: Pointer, size: int) -> float:
     """The inner product of two vectors."""
     total = 0.0
@@ -104,11 +114,48 @@ def _add_rows(
         add(sign * weights[k * step], at(rows, k * stride), target, size)
 
 
+@inlined
+def _rows_before_tile(i: int, n: int) -> int:
+    """Where the tiles that hold row i start, or 0 if it lies at an edge that has none."""
+    return i - i % ROWS if LANES <= i < n - n % ROWS else 0
+
+
+@inner
+def _cholesky_in_tiles(matrix: Pointer, n: int) -> bool:
+    """It works on Lᵀ, above the diagonal, each row of which is a sum of the earlier ones."""
+    for i in range(n):
+        for j in range(i + 1, n):
+            matrix[i * n + j] = matrix[j * n + i]
+    for i in range(n):
+        top = _rows_before_tile(i, n)
+        if i == top > 0:
+            for j in range(n - LANES, i - LANES, -LANES):  # the last spills below the diagonal
+                write_tile(at(matrix, i), 1, n, at(matrix, j), at(matrix, i * n + j), i, n, True)
+        row = at(matrix, i * n + i)
+        above = at(matrix, top * n + i)
+        _add_rows(above, n, -1.0, above, i - top, n, row, n - i)
+        if not row[0] > 0:
+            return False
+        pivot = 1 / math.sqrt(row[0])
+        for j in range(n - i):
+            row[j] *= pivot
+    for i in range(n - 1, -1, -1):
+        clear(at(matrix, i * n + i + 1), n - i - 1)
+        for j in range(i):
+            matrix[i * n + j] = matrix[j * n + i]
+    return True
+
+
 @inner_sum
 def cholesky(matrix: Pointer, n: int) -> bool:
-    """Replace the lower triangle by its Cholesky factor L, and say whether that worked."""
-    if n > _QUICK_FACTOR:
+    """Replace the lower triangle by its Cholesky factor L, and say whether that worked.
+
+    What lies above the diagonal is either kept or set to zero.
+    """
+    if n > TILED:
         return lapack.cholesky(matrix, n)
+    if n > _QUICK_FACTOR:
+        return _cholesky_in_tiles(at(matrix, 0), n)
     for j in range(n):
         own = at(matrix, j * n)
         pivot = 1.0
@@ -162,7 +209,7 @@ def solve_vector(factor: Pointer, values: Pointer, n: int, transpose: int) -> No
 @inner
 def invert_factor(factor: Pointer, n: int, out: Pointer) -> None:
     """Write L⁻¹, with zeros above its diagonal."""
-    if n > IN_PLACE:  # below this, LAPACK inverts a column at a time, more slowly than loops
+    if n > TILED:
         for i in range(n):
             copy(at(factor, i * n), at(out, i * n), i + 1)
             clear(at(out, i * n + i + 1), n - i - 1)
@@ -172,10 +219,15 @@ def invert_factor(factor: Pointer, n: int, out: Pointer) -> None:
     for i in range(n):
         row = at(out, i * n)
         own = at(factor, i * n)
-        row[i] = 1 / own[i]
-        for k in range(0, i, 4):
+        top = _rows_before_tile(i, n) if n > _QUICK_FACTOR else 0
+        for j in range(0, top if i == top else 0, LANES):
+            write_tile(at(own, j), n, 1, at(out, j * n + j), at(row, j), i - j, n, True)
+        for k in range(top, i, 4):
             count = min(4, i - k)
-            _add_rows(at(own, k), 1, -row[i], at(out, k * n), count, n, row, k + count)
+            _add_rows(at(own, k), 1, -1.0, at(out, k * n), count, n, row, k + count)
+        row[i] = 1 / own[i]
+        for j in range(i):
+            row[j] *= row[i]
 
 
 @inner
@@ -196,7 +248,8 @@ def product(
             for side in range(0, m, LANES):
                 i = min(top, n - ROWS)  # the last tiles overlap
                 j = min(side, m - LANES)
-                write_tile(at(left, i * down), down, across, at(right, j), at(out, i * m + j), k, m)
+                tile = at(out, i * m + j)
+                write_tile(at(left, i * down), down, across, at(right, j), tile, k, m, False)
 
 
 @inner
@@ -237,7 +290,7 @@ def multiply_triangle(
     elif m == 1:
         for i in range(n - 1, -1, -1):
             out[i] = dot(at(factor, i * n), values, i + 1)
-    elif n <= IN_PLACE:
+    elif n <= _WORTH_A_TRIANGLE:
         product(factor, values, out, n, n, m, transpose)
     elif m:
         copy(values, out, n * m)
@@ -245,10 +298,24 @@ def multiply_triangle(
 
 
 @inner
+def lower_product(factor: Pointer, values: Pointer, out: Pointer, n: int) -> None:
+    """Write at least the lower triangle of LᵀB, for a matrix L with zeros above its diagonal."""
+    if n < LANES or n > TILED:
+        multiply_triangle(factor, values, out, n, n, TRANSPOSED)
+        return
+    for top in range(0, n, ROWS):
+        i = min(top, n - ROWS)  # the last tiles overlap
+        for side in range(0, i + ROWS, LANES):
+            corner = i * n + min(side, n - LANES)
+            left = at(factor, i * n + i)
+            write_tile(left, 1, n, at(values, corner), at(out, corner), n - i, n, False)
+
+
+@inner
 def square_triangle(factor: Pointer, out: Pointer, n: int) -> None:
     """Write at least the lower triangle of LᵀL, for a matrix L with zeros above its diagonal."""
-    if n <= IN_PLACE:
-        gram(factor, out, n, n)
+    if n <= TILED:
+        lower_product(at(factor, 0), at(factor, 0), at(out, 0), n)
         return
     for i in range(n):
         copy(at(factor, i * n), at(out, i * n), i + 1)

@@ -15,15 +15,17 @@ _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 @intrinsic
 def write_tile(
-    typing_context: Any, a: Any, down: Any, across: Any, b: Any, out: Any, k: Any, stride: Any
-) -> Any:
-    """Write `ROWS` × `LANES` entries of AB, over an inner size k. The matrices are pointers.
+    typing_context: Any, a: Any, down: Any, across: Any, b: Any, out: Any, k: Any, stride: Any,
+    subtract: Any,
+) -> Any:  # fmt: skip
+    """Write `ROWS` × `LANES` entries of AB, over an inner size k, or `subtract` them from `out`.
 
-    A's entries are `down` and `across` apart, and the rows of B and of `out` are `stride` apart.
+    The matrices are pointers. A's entries are `down` and `across` apart, and the rows of B and of
+    `out` are `stride` apart.
     """
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        a, down, across, b, out, k, stride = arguments
+        a, down, across, b, out, k, stride, subtract = arguments
 
         def along(pointer: Any, count: Any, step: Any) -> Any:
             return builder.gep(pointer, [builder.mul(count, step)])
@@ -39,9 +41,13 @@ def write_tile(
                 term = builder.fmul(_repeated(builder, left), right, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
         for i, total in enumerate(sums):
-            builder.store(builder.load(total), vector(along(out, k.type(i), stride)), align=8)
+            row = vector(along(out, k.type(i), stride))
+            product = builder.load(total)
+            less = builder.fsub(builder.load(row, align=8), product)
+            builder.store(builder.select(subtract, less, product), row, align=8)
 
-    return types.none(a, types.intp, types.intp, b, out, types.intp, types.intp), generate
+    size = types.intp
+    return types.none(a, size, size, b, out, size, size, types.boolean), generate
 
 
 def _repeated(builder: Any, value: Any) -> Any:

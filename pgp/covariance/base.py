@@ -169,13 +169,10 @@ class Covariance:
         This is Matheron's rule. Any pseudo-observations give an exact density.
         """
         noise = spread(noise, len(self.rows))
-        factor = self.factor(noise)
-        prior = self.root_times(white[: self.root_size, None])
+        prior = self.root_times(white[: self.root_size, None])[:, 0]
         centre = pseudo - noise**0.5 * white[self.root_size :]
-        # One solve for both columns: a filter then passes over the rows once, logdet included.
-        solved = factor.solve(join([centre[:, None] - prior, pseudo[:, None]], axis=1))
-        values = centre - noise * solved[:, 0]
-        evidence = factor.logdet + (pseudo * solved[:, 1]).sum()
+        evidence, solved = self.factor(noise).deviance_and_solve(pseudo, centre - prior)
+        values = centre - noise * solved
         stand_in = (namespace(noise).log(noise) + (pseudo - values) ** 2 / noise).sum()
         deviance = evidence - stand_in + (white**2).sum() + self.white_size * LOG_2PI
         return Reparameterised(values, (values,), -0.5 * deviance)
@@ -248,6 +245,11 @@ class Factor:
     def deviance(self, residual: Value) -> Value:
         """`logdet` + `quadratic`, which a structure may differentiate in one pass."""
         return self.logdet + self.quadratic(residual)
+
+    def deviance_and_solve(self, residual: Value, vector: Value) -> tuple[Value, Value]:
+        """`deviance` of one vector and `solve` of another, in one pass over the rows."""
+        solved = self.solve(join([residual[:, None], vector[:, None]], axis=1))
+        return self.logdet + (residual * solved[:, 0]).sum(), solved[:, 1]
 
     def gram(self, design: Value | sparse.csr_array) -> Value:
         """DᵀS⁻¹D. A design that is no tensor is the same object at each call, and may be sparse."""

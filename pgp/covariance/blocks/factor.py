@@ -8,6 +8,7 @@ from scipy import sparse
 from pgp.backend.ops import hold
 from pgp.core.arrays import Array, Value, is_tensor, namespace, ranges
 from pgp.covariance.base import Covariance, Factor, Names
+from pgp.covariance.blocks.batches import solve_in_batches, suits_batches
 from pgp.covariance.blocks.gram import GRAM
 from pgp.covariance.blocks.layout import COUNT, FIRST, SIZE, SQUARE, Schedule, offsets
 from pgp.covariance.blocks.partition import Links, Partition
@@ -42,6 +43,11 @@ class PackedFactor(Factor):
         logdet, quadratic = self._deviance(residual)
         # A fixed determinant stays out of the graph, whose gradient then inverts nothing.
         return (logdet if is_tensor(self.logdet) else self.logdet) + quadratic
+
+    def deviance_and_solve(self, residual: Value, vector: Value) -> tuple[Value, Value]:
+        if is_tensor(self.logdet) and suits_batches(self.schedule):
+            return solve_in_batches(self.packed, self.noise, residual, vector, self.schedule)
+        return self.deviance(residual), self.solve(vector[:, None])[:, 0]
 
     def whiten(self, values: Array) -> Array:
         return WHITEN(values, self.inverses, *self.schedule)[0]

@@ -77,6 +77,12 @@ def deviance(packed: Any, noise: Any, residual: Any, *rest: Any) -> Any:
     return logdet, quadratic
 
 
+def deviance_and_solve(packed: Any, noise: Any, residual: Any, vector: Any, *schedule: Any) -> Any:
+    """log |S| + rᵀS⁻¹r, and S⁻¹b."""
+    (solved,) = solve(packed, noise, vector[:, None], None, *schedule)
+    return sum(deviance(packed, noise, residual, None, None, *schedule)), solved[:, 0]
+
+
 def gram(
     packed: Any, noise: Any, _: Any, table: Array, extent: Array,
     tiles: Any, pools: Array, columns: Array, bounds: Array,

@@ -9,7 +9,7 @@ from pgp.backend import small
 from pgp.backend.ops import Primitive, hold
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner, require_shape
-from pgp.backend.small import PLAIN, TRANSPOSED
+from pgp.backend.small import TRANSPOSED
 from pgp.core.arrays import Array, Value, is_tensor
 from pgp.covariance.blocks.layout import (
     COUNT,
@@ -103,24 +103,27 @@ def root_times_blocks(
 
 
 @inner
-def _half_triangle_times(
+def _mirrored_times(
     left: Pointer, right: Pointer, inverse: Pointer, n: int, m: int, work: Pointer, out: Pointer
 ) -> None:
-    """Write ΦL⁻¹, where Φ is the lower triangle of ABᵀ with its diagonal halved."""
-    if m == 1:  # then each row is a multiple of a running sum, which takes only O(n²)
-        small.clear(work, n)
+    """Write at least the lower triangle of ML⁻¹, where M mirrors the lower triangle of ABᵀ."""
+    if m > 1:
+        small.add_outer(1.0, left, right, 0.0, work, n, m)
         for i in range(n):
-            half = 0.5 * right[i]
-            for j in range(n):
-                step = half * inverse[i * n + j]
-                out[i * n + j] = left[i] * (work[j] + step)
-                work[j] += 2 * step
+            for j in range(i):
+                work[j * n + i] = work[i * n + j]
+        small.multiply(work, inverse, out, n, n, n)
         return
-    small.add_outer(1.0, left, right, 0.0, work, n, m)
+    # Each row is then made of two running sums, which takes only O(n²).
+    small.clear(work, n)
     for i in range(n):
-        work[i * n + i] *= 0.5
-        small.clear(at(work, i * n + i + 1), n - i - 1)
-    small.multiply_triangle(work, inverse, out, n, n, PLAIN)
+        small.add(right[i], at(inverse, i * n), work, i + 1)
+        small.clear(at(out, i * n), n)
+        small.add(left[i], work, at(out, i * n), i + 1)
+    small.clear(work, n)
+    for i in range(n - 1, -1, -1):
+        small.add(right[i], work, at(out, i * n), i + 1)
+        small.add(left[i], at(inverse, i * n), work, i + 1)
 
 
 def root_times_blocks_gradient(
@@ -128,7 +131,7 @@ def root_times_blocks_gradient(
     table: Array, extent: Array, values: Array, _: Array, seed: Array,
     d_packed: Array, d_white: Array, work: Array, square: Array, spare: Array,
 ) -> None:  # fmt: skip
-    """∂/∂Z is Lᵀ times the seed, and ∂/∂K the symmetric part of L⁻ᵀΦL⁻¹, with Φ from ∂/∂Z Zᵀ."""
+    """∂/∂Z is Lᵀ times the seed, and ∂/∂K is ½ L⁻ᵀML⁻¹, with M from ∂/∂Z Zᵀ."""
     small.fill(d_packed, 0.0)
     m = white.shape[1]
     left = at(work, 0)
@@ -144,14 +147,13 @@ def root_times_blocks_gradient(
             continue
         inverse = at(inverses, block[SQUARE])
         gather(at(white, 0), block, m, right)
-        _half_triangle_times(left, right, inverse, n, width, at(spare, 0), at(square, 0))
-        adjoint = at(square, 0) if n > small.IN_PLACE else at(spare, 0)
-        small.multiply_triangle(inverse, at(square, 0), adjoint, n, n, TRANSPOSED)
+        _mirrored_times(left, right, inverse, n, width, at(spare, 0), at(square, 0))
+        adjoint = at(square, 0) if n > small.TILED else at(spare, 0)
+        small.lower_product(inverse, at(square, 0), adjoint, n)
         target = at(d_packed, block[ENTRY])
         for i in range(n):
-            for j in range(i):
-                target[j] = adjoint[i * n + j] + adjoint[j * n + i]
-            target[i] = (1 + shares[p]) * adjoint[i * n + i]
+            small.copy(at(adjoint, i * n), target, i)
+            target[i] = 0.5 * (1 + shares[p]) * adjoint[i * n + i]
             target = at(target, i + 1)
 
 
@@ -168,7 +170,7 @@ def _times_shapes(packed: Array, white: Array, *rest: Any) -> list[Any]:
 def _gradient_shapes(packed: Array, white: Array, *rest: Any) -> list[Any]:
     table, extent = rest[4:6]
     sizes = table[:, SIZE]
-    in_place = (sizes > small.IN_PLACE) & (table[:, COUNT] * white.shape[1] == 1)
+    in_place = (sizes > small.TILED) & (table[:, COUNT] * white.shape[1] == 1)
     spare = (sizes ** (2 - in_place)).max(initial=0)
     return [packed.shape, *product_shapes(white, extent), (extent[LARGEST] ** 2,), (spare,)]
 

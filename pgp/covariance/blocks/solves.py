@@ -51,7 +51,7 @@ def factorise_blocks(
         block = table[p]
         n = block[SIZE]
         inverse = at(inverses, block[SQUARE])
-        factor = inverse if n > small.IN_PLACE else at(work, 0)
+        factor = inverse if n > small.TILED else at(work, 0)
         added = at(noise, block[FIRST])
         unpack(packed, block, factor)
         for i in range(n):
@@ -215,7 +215,7 @@ def product_shapes(values: Array, extent: Array) -> list[Any]:
 
 def _factorise_shapes(packed: Array, noise: Array, table: Array, extent: Array) -> list[Any]:
     require_blocks(packed, noise, extent)
-    return [(extent[SQUARES],), (), (), (min(extent[LARGEST], small.IN_PLACE) ** 2,)]
+    return [(extent[SQUARES],), (), (), (min(extent[LARGEST], small.TILED) ** 2,)]
 
 
 def _whiten_shapes(values: Array, inverses: Array, table: Array, extent: Array) -> list[Any]:

@@ -6,20 +6,20 @@
 import math
 from typing import Any
 
+from pgp.backend.lane_cholesky import packed
+from pgp.backend.lanes import LANES, aligned
 from pgp.backend.ops import Primitive
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner, require_shape
+from pgp.backend.small import clear
 from pgp.core.arrays import Array
 from pgp.covariance.vecchia.cholesky import (
-    clear,
     is_padding,
     is_seeded,
-    packed,
     work_size,
     write_adjoint,
     write_regression,
 )
-from pgp.covariance.vecchia.lanes import LANES, aligned
 
 
 def number_pairs(

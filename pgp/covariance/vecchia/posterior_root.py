@@ -14,8 +14,8 @@ import numpy as np
 from pgp.backend.ops import Primitive
 from pgp.backend.pointers import at
 from pgp.backend.routine import Routine, inner, require_shape
+from pgp.backend.small import clear
 from pgp.core.arrays import Array, Value
-from pgp.covariance.vecchia.cholesky import clear
 from pgp.covariance.vecchia.triangle import Triangle
 
 

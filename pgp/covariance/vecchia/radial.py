@@ -8,21 +8,8 @@ tie these formulas to `pgp.kernels.radial`.
 import math
 from typing import Any
 
-from pgp.backend.ops import Primitive
-from pgp.backend.pointers import Pointer, at
-from pgp.backend.routine import Routine, inlined, inner, require_shape
-from pgp.core.arrays import Array
-from pgp.covariance.vecchia.cholesky import (
-    clear,
-    is_padding,
-    is_seeded,
-    packed,
-    past,
-    work_size,
-    write_adjoint,
-    write_regression,
-)
-from pgp.covariance.vecchia.lanes import (
+from pgp.backend.lane_cholesky import packed, past
+from pgp.backend.lanes import (
     LANES,
     NEGLIGIBLE,
     Lanes,
@@ -33,6 +20,18 @@ from pgp.covariance.vecchia.lanes import (
     store,
     where_above,
     zeros,
+)
+from pgp.backend.ops import Primitive
+from pgp.backend.pointers import Pointer, at
+from pgp.backend.routine import Routine, inlined, inner, require_shape
+from pgp.backend.small import clear
+from pgp.core.arrays import Array
+from pgp.covariance.vecchia.cholesky import (
+    is_padding,
+    is_seeded,
+    work_size,
+    write_adjoint,
+    write_regression,
 )
 
 
