@@ -43,11 +43,13 @@ def methods(case, theta, values):
     covariance, noise = operator(case, theta)
     factor = covariance.factor(noise)
     root = covariance.root_times(np.eye(covariance.root_size))
+    deviance, solved = factor.deviance_and_solve(values[:, 0], values[:, 1])
     return {
         "logdet": factor.logdet,
         "quadratic": factor.quadratic(values[:, 0]),
         "deviance": factor.deviance(values[:, 1]),
         "solve": factor.solve(values),
+        "deviance_and_solve": deviance + solved,
         "gram": factor.gram(values),
         "fixed gram": factor.gram(arguments(case)[1]),
         "root": namespace(root).dot(root, root.T),
@@ -59,11 +61,13 @@ def truths(case, theta, values):
     inverse = np.linalg.inv(reference.covariance)
     logdet = np.linalg.slogdet(reference.covariance)[1]
     fixed = arguments(case)[1]
+    quadratic = values[:, 0] @ inverse @ values[:, 0]
     return {
         "logdet": logdet,
-        "quadratic": values[:, 0] @ inverse @ values[:, 0],
+        "quadratic": quadratic,
         "deviance": logdet + values[:, 1] @ inverse @ values[:, 1],
         "solve": inverse @ values,
+        "deviance_and_solve": logdet + quadratic + inverse @ values[:, 1],
         "gram": values.T @ inverse @ values,
         "fixed gram": fixed.T @ inverse @ fixed,
         "root": reference.prior,
@@ -94,7 +98,9 @@ def compiled(outputs, inputs, back_end):
     if back_end == "numba":
         outputs = fuse(outputs, inputs)
     seeds = [output.type() for output in outputs]
-    gradients = pt.grad(None, inputs, known_grads=dict(zip(outputs, seeds, strict=True)))
+    # known_grads= would drop what reaches one output through another.
+    total = sum((seed * output).sum() for seed, output in zip(seeds, outputs, strict=True))
+    gradients = pt.grad(total, inputs)
     mode = {"numpy": UNCOMPILED, "numba": "NUMBA", "jax": "JAX"}[back_end]
     return pytensor.function([*inputs, *seeds], [*outputs, *gradients], mode=mode)
 
@@ -128,7 +134,7 @@ def test_fixed_hyperparameters_with_tensor_values(name):
     values = arguments(CASES[name])[0]
     tensor = pt.matrix(shape=values.shape)
     found = methods(CASES[name], THETA, tensor)
-    chosen = ["quadratic", "deviance", "solve", "gram"]
+    chosen = ["quadratic", "deviance", "solve", "deviance_and_solve", "gram"]
     function = pytensor.function([tensor], [found[method] for method in chosen], mode=UNCOMPILED)
     for method, value in zip(chosen, function(values), strict=True):
         assert_allclose(value, expectations(name)[0][method], rtol=1e-9, atol=1e-9, err_msg=method)

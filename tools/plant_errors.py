@@ -34,6 +34,8 @@ ERRORS = [
         "operator -k arrays",
     ),
     ("covariance/blocks/solves.py", "outer(-0.5, left", "outer(0.5, left", "operator -k numpy"),
+    ("covariance/blocks/batches.py", "0.5 * load(row, i)", "load(row, i)", "blocks -k batches"),
+    ("backend/small.py", "i - j, n, True", "i - j, n, False", "blocks -k factor_of"),
     ("covariance/state_space/dynamics.py", "4.0, 16 / 3", "4.0, 8 / 3", "hard_cases -k base"),
     ("covariance/sum_to_zero/root.py", "(1 - 2 * share)", "(1 - share)", "latent -k exact_cond"),
     ("covariance/low_rank/factor.py", "_INFLATION = 1e6", "_INFLATION = 1e99", "vague_priors"),
