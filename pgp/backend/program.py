@@ -18,7 +18,8 @@ type Place = tuple[int, int]
 SHAPE_MESSAGE = f"An input of a GP has the wrong shape. {SHAPE_REMEDY}"
 FAILURE_MESSAGE = "One of pgp's routines failed. Please report this as a bug."
 _WORKSPACE = 1
-_WORTH_HUGE_PAGES = 1 << 19
+# 32 MB of doubles. Below it malloc reuses freed pages, so there are no page faults to save.
+_WORTH_HUGE_PAGES = 1 << 22
 
 
 class Program:

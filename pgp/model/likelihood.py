@@ -57,7 +57,9 @@ def observe(
     dim, labels = declaration.row_dimension(model, dims, len(table), data.kept)
     covariance = Planner(terms, table, None, solver, at_start, any_noise=True).covariance
     graphs = _Graphs(model, components, covariance, data, likelihood)
-    stand_in, (joined, log_density) = graphs.fitted(at_start)
+    # Recording where each of pgp's own nodes was made takes a tenth of the declaration.
+    with pytensor.config.change_flags(traceback__limit=0):
+        stand_in, (joined, log_density) = graphs.fitted(at_start)
     # A pm.Data for y stays in the graph and may be set. One for x is laid out once, and watched.
     live = isinstance(y, TensorSharedVariable) and y.ndim == 1 and data.kept is None
     watched = [(source, then) for source, then in table.watched if not live or source is not y]
