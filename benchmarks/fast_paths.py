@@ -1,13 +1,16 @@
 """What each low-level device of the back end buys: a whole gradient without it and with it."""
 
 import numpy as np
+import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from gradients import CHICKS, DENSE
+from gradients import CHICKS
 from harness import Row, agree, duration, forked, seconds
-from workloads import chicks_pgp, chicks_table, dense_pgp, scattered
+from likelihoods import growing_model, pima, pima_table
+from workloads import chicks_pgp, chicks_table
 
 from pgp.backend import program, small
+from pgp.covariance.blocks import batches
 
 # For each device: the constants that switch it off, and a workload that it serves.
 DEVICES = {
@@ -17,11 +20,29 @@ DEVICES = {
         {"SMALL": 0, "TILED": 0, "_FEW_PRODUCTS": -1, "_QUICK_FACTOR": 0},
         "5,000 groups",
     ),
-    "Huge pages": (program, {"_WORTH_HUGE_PAGES": np.inf}, "dense, N = 2,000"),
+    "Tiles in place of LAPACK": (small, {"TILED": 40}, "Pima"),
+    "A block in each vector lane": (batches, {"_FEWEST": np.inf}, "Poisson, 5,000 groups"),
+    "Huge pages": (program, {"_WORTH_HUGE_PAGES": np.inf}, "Poisson series, N = 300,000"),
 }
+
+
+def _pima():
+    with pm.Model() as model:
+        pima(pima_table(), True)
+    return model
+
+
+def _near_the_start(model):
+    rng = np.random.default_rng(0)
+    start = model.initial_point()
+    return model, [rng.normal(start[value.name], 0.3) for value in model.value_vars]
+
+
 WORKLOADS = {
     "5,000 groups": lambda: (chicks_pgp(chicks_table(5000)), np.log(CHICKS)),
-    "dense, N = 2,000": lambda: (dense_pgp(scattered(2000)), [np.log(DENSE)]),
+    "Pima": lambda: _near_the_start(_pima()),
+    "Poisson, 5,000 groups": lambda: _near_the_start(growing_model("groups", 5000)),
+    "Poisson series, N = 300,000": lambda: _near_the_start(growing_model("series", 300_000)),
 }
 
 

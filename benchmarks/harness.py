@@ -107,22 +107,24 @@ def empty_caches():
     """An environment in which nothing has been compiled, except what installing pgp builds."""
     _prebuild()
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "current").mkdir()
         yield {
-            "PYTENSOR_FLAGS": f"base_compiledir={folder}/pytensor",
-            "NUMBA_CACHE_DIR": f"{folder}/numba",
+            "PYTENSOR_FLAGS": f"base_compiledir={folder}/current/pytensor",
+            "NUMBA_CACHE_DIR": f"{folder}/current/numba",
             "PGP_BENCHMARK_CACHES": folder,
         }
 
 
-@contextmanager
-def restored():
-    """Afterwards, put this process's `empty_caches` back as they were."""
-    caches = Path(os.environ["PGP_BENCHMARK_CACHES"])
-    with tempfile.TemporaryDirectory() as copy:
-        shutil.copytree(caches, copy, dirs_exist_ok=True)
-        yield
-        shutil.rmtree(caches)
-        shutil.copytree(copy, caches)
+def save_caches(name):
+    """Keep a copy of this process's `empty_caches`, as they are now."""
+    folder = Path(os.environ["PGP_BENCHMARK_CACHES"])
+    shutil.copytree(folder / "current", folder / name)
+
+
+def restore_caches(name):
+    folder = Path(os.environ["PGP_BENCHMARK_CACHES"])
+    shutil.rmtree(folder / "current")
+    shutil.copytree(folder / name, folder / "current")
 
 
 def in_new_process(function, *arguments, environment=None):

@@ -198,7 +198,8 @@ def small_models():
     yield _efficiency("Nile, Student-t", nile, nile_table(), 10, four, short)
 
 
-def _gradient(name, size):
+def growing_model(name, size):
+    """Poisson counts: a series of this length, or this many groups of ten rows."""
     rng = np.random.default_rng(0)
     times = np.arange(size) if name == "series" else np.tile(np.arange(10), size)
     table = pd.DataFrame({"t": times, "y": rng.poisson(np.exp(1 + np.sin(times / 8)))})
@@ -207,8 +208,12 @@ def _gradient(name, size):
             coal(table, True)
         else:
             epilepsy(table.assign(group=np.arange(len(table)) // 10), True)
-    compiled = nutpie.compile_pymc_model(model, var_names=[])
-    return partial(compiled.logp_func, rng.normal(0, 0.3, compiled.n_dim))
+    return model
+
+
+def _gradient(name, size):
+    compiled = nutpie.compile_pymc_model(growing_model(name, size), var_names=[])
+    return partial(compiled.logp_func, np.random.default_rng(0).normal(0, 0.3, compiled.n_dim))
 
 
 def working_megabytes(name, sizes):

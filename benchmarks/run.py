@@ -1,6 +1,6 @@
 """Runs the benchmarks, and with --publish writes the table and plot of docs/benchmarks.md.
 
-Name suites to run only those; the others keep their last results in output/benchmarks.json.
+Name suites to run only those; the others keep their rows. Results gather in output/benchmarks.json.
 """
 
 import argparse
@@ -55,17 +55,24 @@ def line(row):
     return f"| {row.workload} | {row.ours} | {row.peer} | {ratio}× | {row.target} | {row.verdict} |"
 
 
-def publish(rows):
+def publish(rows, is_whole):
+    """Write the rows into the table. Unless they are the whole of it, the others stay."""
+    page = ROOT / "docs" / "benchmarks.md"
+    before, table, after = re.split(r"<!-- (?:table|end) -->", page.read_text())
+    header, rule, *old = table.strip().splitlines()
+    lines = [*([] if is_whole else old), *map(line, rows)]
+    by_workload = {text.split(" | ")[0]: text for text in lines}
+    table = "\n".join([header, rule, *by_workload.values()])
+    page.write_text(f"{before}<!-- table -->\n\n{table}\n\n<!-- end -->{after}")
+    if curves := [row.curve for row in rows if row.curve]:
+        plot(curves)
+
+
+def plot(curves):
     import matplotlib.pyplot as plt
 
-    header = ["| Workload | pgp | Compared with | Ratio | Target | |", "|---|---|---|---:|---|---|"]
-    table = "\n".join(header + [line(row) for row in rows])
-    page = ROOT / "docs" / "benchmarks.md"
-    page.write_text(
-        re.sub(r"(?s)(<!-- table -->).*(<!-- end -->)", rf"\1\n\n{table}\n\n\2", page.read_text())
-    )
     figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
-    for curve in (row.curve for row in rows if row.curve):
+    for curve in curves:
         ax.loglog(
             curve["rows"], [1e3 * s for s in curve["seconds"]], "o-", label=CURVES[curve["name"]]
         )
@@ -89,7 +96,8 @@ def main():
         RESULTS.write_text(json.dumps(results, indent=1))
         print("\n".join(line(Row(**row)) for row in results[suite]), flush=True)
     if arguments.publish:
-        publish([Row(**row) for suite in SUITES for row in results.get(suite, ())])
+        rows = [Row(**row) for suite in SUITES for row in results.get(suite, ())]
+        publish(rows, is_whole=set(SUITES) <= set(results))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,27 @@
 """What a user waits for in a new process: a first answer, and a first draw."""
 
 import time
-from functools import cache
 
 import first_draws
 import numpy as np
 import pymc as pm
 import workloads as w
-from harness import Row, agree, duration, empty_caches, forked, in_new_process, restored
+from harness import (
+    Row,
+    agree,
+    duration,
+    empty_caches,
+    forked,
+    in_new_process,
+    restore_caches,
+    save_caches,
+)
 
 import pgp
 
 # Whether each run has other data, and whether it has another kernel and prior.
 RUNS = [(False, False), (False, False), (True, False), (False, True)]
+TRIES = 3
 
 
 def time_first_answer(side):
@@ -65,30 +74,38 @@ def _time_structure(name, other_data, changed, size):
     return elapsed, sum(value.size for value in model.initial_point().values())
 
 
-def time_runs(name, sizes):
-    """Each of `RUNS`, of which the later ones find in the caches just what the first left there."""
-    results = [forked(_time_structure, name, *RUNS[0], sizes[0])]
-    for run, size in zip(RUNS[1:], sizes[1:], strict=True):
-        tries = []
-        for _ in range(2):  # one try can be off by as much as the target allows
-            with restored():
-                tries.append(forked(_time_structure, name, *run, size))
-        results.append(min(tries))
-    return results
+def time_runs(name):
+    """Seconds for the model and for the regression in each of `RUNS`, over `TRIES` of the later.
+
+    The sides take turns, since the machine's speed drifts by more than the target allows. Each
+    later run finds in the caches just what its own side's first run left there.
+    """
+
+    def timed(side, run, size):
+        is_first = run == 0
+        restore_caches("empty" if is_first else side)
+        result = forked(_time_structure, name if side == "GP" else None, *RUNS[run], size)
+        if is_first:
+            save_caches(side)
+        return result
+
+    def pair(run):
+        own, size = timed("GP", run, None)
+        return own, timed("regression", run, size)[0]
+
+    save_caches("empty")
+    return [[pair(run) for _ in range(TRIES if run else 1)] for run in range(len(RUNS))]
 
 
-@cache
-def _runs(name, sizes):
-    with empty_caches() as environment:
-        results = in_new_process(time_runs, name, sizes, environment=environment)
-    times, sizes = zip(*results, strict=True)
-    return np.array(times), sizes
+def _median_pair(pairs):
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
 
 
 def first_draw():
     for name in first_draws.MODELS:
-        own, sizes = _runs(name, (None,) * len(RUNS))
-        theirs, _ = _runs(None, sizes)
+        with empty_caches() as environment:
+            runs = in_new_process(time_runs, name, environment=environment)
+        own, theirs = np.transpose([_median_pair(pairs) for pairs in runs])
         ratios = own / theirs
         label = f"First draw, {name}, over a regression's"
         yield Row(
