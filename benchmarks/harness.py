@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import timeit
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -145,8 +146,8 @@ def in_new_process(function, *arguments, environment=None):
 
 def forked(function, *arguments):
     """The result from a copy of this process: a new one, if this has only done its imports."""
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(function, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def agree(ours, theirs, tolerance, what):

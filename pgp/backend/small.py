@@ -300,7 +300,7 @@ def multiply_triangle(
 @inner
 def lower_product(factor: Pointer, values: Pointer, out: Pointer, n: int) -> None:
     """Write at least the lower triangle of LᵀB, for a matrix L with zeros above its diagonal."""
-    if n < LANES or n > TILED:
+    if n < ROWS or n < LANES or n > TILED:
         multiply_triangle(factor, values, out, n, n, TRANSPOSED)
         return
     for top in range(0, n, ROWS):
