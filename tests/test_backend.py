@@ -93,6 +93,10 @@ GRAPHS = {
         *((m < 1).any(axis=0), (m <= 1.5).all(axis=1), pt.neq(v, v[0]), (v > 1).sum() * s),
         *(pt.isnan(pt.log(v - 1)), pt.isinf(pt.switch(v > 1, v, -np.inf)), (v - v[0]).astype(bool)),
     ],
+    "sums of products": lambda s, v, m, n: [
+        *((m * m).sum(), (m * s).sum(axis=0), (m * v[:, None]).sum(axis=1), m * s),
+        *((m * s).T.sum(axis=0), (m * s)[1:].sum(), (v * s)[::-1].sum(), (v * v).max()),
+    ],
     "sums": lambda s, v, m, n: [
         *(m.sum(), m.sum(axis=0), m.mean(axis=1), n.sum(), m.prod(axis=1), s.sum(), v.prod()),
         (m[:, None, :, None] * m.T[None, :, None, :] * v[:, None, None, None]).sum(axis=(0, 2)),

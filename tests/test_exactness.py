@@ -251,6 +251,22 @@ def test_the_gram_matrix_is_frozen_only_where_the_groups_outweigh_the_shared_cur
     assert isinstance(found, frozen.FrozenGram) == expected
 
 
+@pytest.mark.parametrize("mean", [np.array(0.7), np.linspace(0, 1, len(GRID))])
+def test_frozen_normal_equations_are_right_at_their_estimate(mean):
+    """An error here would cost only speed, so no test of exactness would see it."""
+    with pm.Model() as model:
+        f, solver, _ = structures(0.7)["shared and grouped"]
+        f.observe("y", GRID, "y", likelihood=likelihoods.Poisson(), solver=solver)
+    covariance = registry_of(model).sites["y"].covariance
+    noise = np.linspace(0.2, 1, len(GRID))
+    pseudo = GRID["y"].to_numpy(float)
+    quick = frozen.FrozenGram(covariance, covariance.inner.factor(noise))
+    gram, projection = quick.normal_equations(pseudo - pytensor.shared(mean), noise)
+    expected = covariance.normal_equations(pseudo - mean, noise)
+    np.testing.assert_allclose(gram, expected[0])
+    np.testing.assert_allclose(projection.eval(mode=UNCOMPILED), expected[1])
+
+
 def test_a_stand_in_that_cannot_be_fitted_warns_and_leaves_a_density():
     broken = mock.patch.object(GivenParameters, "refined", side_effect=np.linalg.LinAlgError)
     with pm.Model() as model, broken, pytest.warns(UserWarning, match="still exact"):

@@ -148,8 +148,19 @@ class Builder:
         """The sum or the maximum over some axes."""
         kept = [1 if axis in axes else length for axis, length in enumerate(view.shape)]
         out = self.full(kept, 0.0 if kind == Kind.ADD else -np.inf, view)
-        self.write(kind, out, Operation.COPY, view)
+        if kind == Kind.ADD and (factors := self._factors(view)):
+            self.write(kind, out, Operation.MULTIPLY, *factors)
+        else:
+            self.write(kind, out, Operation.COPY, view)
         return out.moved(lambda x: x.squeeze(tuple(axes)))
+
+    def _factors(self, view: View) -> Sequence[View]:
+        """Its factors, if it is a product. Summing from them spares passes through memory."""
+        for step in reversed(self.steps):
+            if step.writes[0].buffer is view.buffer:
+                is_product = step.kind == Kind.ASSIGN and step.detail == Operation.MULTIPLY
+                return step.reads if is_product and step.writes[0] == view else ()
+        return ()
 
     def join(self, views: Sequence[View], axis: int) -> View:
         """Concatenate."""

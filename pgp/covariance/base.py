@@ -170,10 +170,13 @@ class Covariance:
         """
         noise = spread(noise, len(self.rows))
         prior = self.root_times(white[: self.root_size, None])[:, 0]
-        centre = pseudo - noise**0.5 * white[self.root_size :]
-        evidence, solved = self.factor(noise).deviance_and_solve(pseudo, centre - prior)
-        values = centre - noise * solved
-        stand_in = (namespace(noise).log(noise) + (pseudo - values) ** 2 / noise).sum()
+        sd = noise**0.5
+        errors = white[self.root_size :]
+        perturbed = pseudo - (prior + sd * errors)
+        evidence, solved = self.factor(noise).deviance_and_solve(pseudo, perturbed)
+        standardised = errors + sd * solved
+        values = pseudo - sd * standardised
+        stand_in = namespace(noise).log(noise).sum() + (standardised**2).sum()
         deviance = evidence - stand_in + (white**2).sum() + self.white_size * LOG_2PI
         return Reparameterised(values, (values,), -0.5 * deviance)
 

@@ -140,7 +140,7 @@ class _Graphs:
     def mapped(self, stand_in: StandIn, covariance: Covariance) -> list[Tensor]:
         """The latents joined, and the density of `white`, under a stand-in of tensors."""
         pseudo, noise = stand_in.at(self.likelihood, self.y)
-        mapped = covariance.reparameterise(pseudo - self.shift, noise, self.white)
+        mapped = covariance.reparameterise(pseudo - self.offset - self.mean, noise, self.white)
         log_density = valid_or_impossible(mapped.log_density, covariance.terms)
         # Zeros stand for a failure's NaN, which would turn the model's −∞ into NaN.
         values = pt.where(log_density > -np.inf, join(mapped.latents), 0.0)

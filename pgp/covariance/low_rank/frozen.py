@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pytensor.tensor as pt
 from scipy import linalg, sparse
 
 from pgp.core.arrays import Array, Value, namespace
@@ -37,8 +38,17 @@ class FrozenGram(LowRank):
 
     def normal_equations(self, pseudo: Value, noise: Value) -> tuple[Value, Value]:
         if self._solved is not None:
-            return self.gram, namespace(pseudo).dot(self._solved, pseudo[:, None])
+            return self.gram, _times(self._solved, pseudo)[:, None]
         return self.gram, self.columns().transposed_times(self._estimate.solve(pseudo[:, None]))
+
+
+def _times(matrix: Array, vector: Value) -> Value:
+    """The product. Of data less a scalar mean, it is then a constant less a multiple of another."""
+    node = getattr(vector, "owner", None)
+    if node and node.op == pt.sub and node.inputs[1].type.shape == (1,):
+        data, mean = node.inputs
+        return pt.dot(matrix, data) - matrix.sum(axis=1) * mean
+    return namespace(vector).dot(matrix, vector)
 
 
 def frozen_if_settled(covariance: Covariance, estimate: Covariance, noise: Array) -> Covariance:
