@@ -19,7 +19,7 @@ ERRORS = [
     ("likelihoods/counts.py", "log_gamma(y + 1)", "log_gamma(y + 2)", "likelihoods -k scipy"),
     ("terms.py", "weight - np.equal", "weight + np.equal", "conformance -k evidence"),
     ("covariance/base.py", "evidence - stand_in", "evidence", "operator -k reparameterisation"),
-    ("covariance/base.py", "pseudo - noise**0.5", "pseudo - noise", "operator -k reparameter"),
+    ("covariance/base.py", "sd = noise**0.5", "sd = noise", "operator -k reparameter"),
     (
         "covariance/base.py",
         "values - sd * simulate",
