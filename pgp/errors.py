@@ -27,7 +27,7 @@ class TooLargeError(InputError):
 
 
 class ApproximationWarning(UserWarning):
-    """A basis is too coarse for the kernel it stands in for."""
+    """An approximation, such as a basis or a held-out score, may be too rough."""
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

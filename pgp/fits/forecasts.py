@@ -155,6 +155,7 @@ def _under_likelihood(
     fit: Fit, draws: Sequence[Draw], times: Array, first: float, steps: Array, progressbar: bool
 ) -> Iterator[Array]:
     """The same, with the earlier rows entering through Gaussian sites."""
+    integrated.warn_if_unchecked(fit.site)
     checked = []
     rng = np.random.default_rng(0)
     for k, (given, predictor) in enumerate(fit.each_given(draws, "Forecasting", progressbar)):

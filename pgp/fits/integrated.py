@@ -20,9 +20,11 @@ from pgp.core.arrays import LOG_2PI, Array
 from pgp.core.limits import require_memory
 from pgp.covariance.base import Covariance, Factor
 from pgp.covariance.vecchia.structure import VecchiaStructure
+from pgp.errors import ApproximationWarning, warn
 from pgp.likelihoods.quadrature import Gaussians, Tilted, tilt
 from pgp.model.stand_in import GivenParameters, StandIn
 from pgp.plan.planner import approximation_in
+from pgp.plan.sites import LatentSite, ObservedSite
 
 _SWEEPS = 3
 _CORRECTED_PAIRS = 2500  # corrected rows × rows: each pair costs about 100 densities a draw
@@ -65,6 +67,18 @@ def can_be_corrected(covariance: Covariance) -> bool:
     """Vecchia's factor is of K + noise as a whole, and gives no reliable covariances of F."""
     structure = approximation_in(covariance)
     return not isinstance(structure, VecchiaStructure) or structure.is_exact
+
+
+def warn_if_unchecked(site: ObservedSite | LatentSite) -> None:
+    """Without corrected rows, `doubts_about_sites` has nothing to go on."""
+    assert isinstance(site, LatentSite) and site.covariance is not None
+    if not can_be_corrected(site.covariance):
+        warn(
+            "Under Vecchia with a likelihood, a held-out score approximates K + the rows' noise "
+            "and cannot measure its own error, which can near 0.1 a row at 30 neighbours. To "
+            "compare close models, refit with the rows held out.",
+            ApproximationWarning,
+        )
 
 
 def by_row(

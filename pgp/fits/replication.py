@@ -21,11 +21,6 @@ from pgp.fits.trace import Draw
 from pgp.plan.sites import ObservedSite
 
 _THIN = "Thin it with draws= (per chain)."
-_UNCHECKED = (
-    "Under Vecchia with a likelihood, leave-one-out approximates K + the rows' noise and cannot "
-    "measure its own error, which can near 0.1 a row at 30 neighbours. To compare close models, "
-    "refit with the rows held out."
-)
 _WORTH_COMPILING = 10_000_000  # draws × rows
 _OVERHEAD = 1000  # of an interpreted graph for one draw, in rows
 
@@ -95,10 +90,7 @@ def _integrated(
     progressbar: bool,
 ) -> list[HeldOut]:
     """Under a likelihood, with the left-out values of F integrated out."""
-    site = fit.site
-    assert not isinstance(site, ObservedSite) and site.covariance is not None
-    if not integrated.can_be_corrected(site.covariance):
-        warn(_UNCHECKED)
+    integrated.warn_if_unchecked(fit.site)
     stand_in = fit.stand_in
     results: list[Any] = [
         integrated.by_group(given, stand_in, groups, rng)
