@@ -170,6 +170,12 @@ def test_beta_refuses_its_ends(end):
         [False, True, True, False],
         pd.array([False, True, True, False], dtype="boolean"),
         ["No", "Yes", "Yes", "No"],
+        ["no", "YES", " Yes", "No "],
+        [" False", " True", " True", " False"],
+        ["0", "1", "1", "0"],
+        pd.Categorical([" no", " yes", " yes", " no"], categories=[" yes", " no"]),
+        pd.Categorical(["none", "yes", "yes", "none"], categories=["none", "yes"]),
+        pd.Categorical(["aa", "Aa", "Aa", "aa"], categories=["aa", "Aa"]),
         pd.Categorical(["no", "yes", "yes", "no"], categories=["yes", "no"]),
         pd.Categorical(["well", "ill", "ill", "well"], categories=["well", "ill"]),
         pd.Categorical([0, 1, 1, 0], categories=[1, 0]),
@@ -177,6 +183,14 @@ def test_beta_refuses_its_ends(end):
 )
 def test_two_classes_are_read_in_any_form(y):
     np.testing.assert_array_equal(read(likelihoods.Bernoulli(), y)[0].y, [0, 1, 1, 0])
+
+
+@pytest.mark.parametrize("blank", [" ", "N/A", None])
+def test_blank_answers_are_left_out(blank):
+    with pytest.warns(UserWarning, match="missing in 1 of 4"):
+        data, likelihood = read(likelihoods.Bernoulli(), ["Yes", blank, "No", "yes"])
+    np.testing.assert_array_equal(data.y, [1, 0, 1])
+    assert likelihood.labels == ("No", "Yes")
 
 
 def test_ordered_classes_keep_their_labels_and_lose_missing_rows():
@@ -192,6 +206,8 @@ def test_ordered_classes_keep_their_labels_and_lose_missing_rows():
     ("make", "y", "message"),
     [
         (likelihoods.Bernoulli, list("abab"), "which count as 1"),
+        (likelihoods.Bernoulli, ["yes", "none", "yes", "none"], "which count as 1"),
+        (likelihoods.Bernoulli, ["yes", "no", "maybe", "no"], "which count as 1"),
         (lambda: likelihoods.Ordinal([0]), pd.Categorical(list("abab")), "order is unknown"),
         (lambda: likelihoods.Ordinal([0]), pd.Categorical(list("abcb"), ordered=True), "Give 2"),
         (lambda: likelihoods.Ordinal([1, 0]), X, "increasing"),

@@ -16,6 +16,7 @@ from pgp.core.tree import Node
 from pgp.errors import InputError
 from pgp.inputs import Rows, Table
 from pgp.inputs.columns import read_numbers
+from pgp.inputs.text import class_codes
 from pgp.likelihoods import Bernoulli, Binomial, Gamma, NegativeBinomial, Ordinal, Poisson, StudentT
 from pgp.likelihoods.base import Likelihood
 from pgp.parameters.binding import Bind
@@ -145,10 +146,7 @@ class Response:
             return None
         column = new.column(key)
         if self.likelihood and self.likelihood.labels:
-            codes = pd.Index(self.likelihood.labels, dtype=object).get_indexer(
-                column.astype(object)
-            )
-            return np.where(codes < 0, np.nan, codes)
+            return class_codes(column, self.likelihood.labels)
         y = read_numbers(column, "y", new.index, allow_missing=True)[0]
         offset = self._read(offset, "offset", ANY_SIGN, new)
         try:

@@ -1,12 +1,14 @@
-"""Reads the numbers and dates that a CSV reader left as text, if they can mean only one thing."""
+"""Reads the numbers, dates and classes that a CSV reader left as text, if they are unambiguous."""
 
 import re
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from pgp.core.arrays import Array
 from pgp.errors import InputError
 
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"]
@@ -21,6 +23,22 @@ def is_missing(column: pd.Series) -> pd.Series:
     if pd.api.types.is_string_dtype(column.dtype):
         missing |= column.astype(str).str.strip().str.lower().isin(_MISSING)
     return missing
+
+
+def as_word(label: object) -> str:
+    """A label without its letter case and outer spaces."""
+    return str(label).strip().lower()
+
+
+def class_codes(column: pd.Series, labels: Sequence[object]) -> Array:
+    """Each cell's position among `labels`, by its exact value or else its word, or NaN."""
+    cells = column.astype(object)
+    codes = pd.Index(labels, dtype=object).get_indexer(cells)
+    words = pd.Index([as_word(label) for label in labels])
+    unmatched = (codes < 0) & cells.notna().to_numpy()
+    if words.is_unique:
+        codes[unmatched] = words.get_indexer(cells[unmatched].map(as_word))
+    return np.where(codes < 0, np.nan, codes)
 
 
 def parse_text(cells: pd.Series, what: str, index: pd.Index) -> pd.Series:

@@ -12,6 +12,7 @@ from pgp.core.arrays import Array, Value, is_tensor, namespace, shape_of
 from pgp.core.tree import Node, describe_call, rewrite, tensors_in
 from pgp.errors import InputError
 from pgp.inputs.columns import NUMBERS, read_numbers
+from pgp.inputs.text import class_codes
 from pgp.likelihoods.special import LINKS
 from pgp.parameters.values import POSITIVE, parameter
 
@@ -55,8 +56,7 @@ class Likelihood(Node):
     def read_y(self, column: pd.Series, index: pd.Index) -> Array:
         """The column as numbers, with NaN where it is missing."""
         if (labels := self.classes(column)) is not None:
-            codes = pd.Index(labels, dtype=object).get_indexer(column.astype(object))
-            return np.where(codes < 0, np.nan, codes)
+            return class_codes(column, labels)
         y, kind = read_numbers(column, "y", index, allow_missing=True)
         if kind != NUMBERS:
             raise InputError(f"y holds {kind}. Convert it to numbers in a unit of your choice.")

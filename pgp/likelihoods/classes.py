@@ -9,11 +9,12 @@ from scipy import special
 
 from pgp.core.arrays import Array, Value, is_tensor, join, namespace, ndim, shape_of
 from pgp.errors import InputError
+from pgp.inputs.text import as_word, is_missing
 from pgp.likelihoods.base import Family, is_count, link_name, require_rows, row_parameter
 from pgp.likelihoods.special import LINKS, log_gamma, log_logistic_cdf
 from pgp.parameters.values import ANY_SIGN, NON_NEGATIVE, number
 
-_NO_AND_YES = (("no", "yes"), ("false", "true"))
+_NO_AND_YES = (("no", "yes"), ("false", "true"), ("0", "1"))
 _BEYOND = np.array([1e30])  # stands for an infinite cutpoint, and keeps gradients finite
 
 
@@ -39,9 +40,12 @@ class Bernoulli(Family):
         levels = _levels(column)
         if not any(isinstance(level, str) for level in levels):
             return None
-        by_word = {str(level).lower(): level for level in levels}
+        by_word = {as_word(level): level for level in reversed(levels)}
+        found = pd.Series(list(by_word))
+        answers = set(found[~is_missing(found)])
         for words in _NO_AND_YES:
-            if set(by_word) <= set(words) and len(by_word) == len(levels):
+            # Beside "yes" alone, a word such as "none" may be the other class.
+            if set(found) <= set(words) or answers == set(words):
                 return tuple(by_word.get(word, word) for word in words)
         if len(levels) != 2 or not isinstance(column.dtype, pd.CategoricalDtype):
             raise InputError(
