@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import arviz as az
@@ -85,8 +86,12 @@ def test_what_version_1_lacked_survives_saving_twice(name, tmp_path):
     for key, expected in case.results(fit).items():
         assert_allclose(results[key], expected, rtol=1e-9, err_msg=key)
     if fit._fit.site.data is not None:
-        trees = (own.leave_one_out(draws=1, random_seed=0) for own in (fit, loaded))
-        assert_allclose(*(tree["log_likelihood"]["y"] for tree in trees), rtol=1e-8)
+        scores = []
+        for own in (fit, loaded):
+            warns = pytest.warns(pgp.ApproximationWarning, match="cannot measure its own error")
+            with warns if name == "binomial_under_vecchia" else nullcontext():
+                scores.append(own.leave_one_out(draws=1, random_seed=0)["log_likelihood"]["y"])
+        assert_allclose(*scores, rtol=1e-8)
     assert loaded.check().stand_in == pytest.approx(fit.check().stand_in)
 
 
