@@ -372,6 +372,38 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
     assert Routine(double, "f0", "f0", lambda _: [()])(4.0) == (8.0,)
 
 
+WRITER = """
+import sys
+from pathlib import Path
+from pgp.backend import machine_code
+
+path = Path(sys.argv[1])
+contents = {letter: b"\\n" + letter.encode() * 200_000 for letter in "ab"}
+print("ready", flush=True)
+input()
+for _ in range(300):
+    machine_code._write(path, contents[sys.argv[2]])
+    assert machine_code._read(path) in contents.values()
+"""
+
+
+def test_two_processes_that_write_one_cache_file_only_ever_read_it_whole(tmp_path):
+    path = tmp_path / "routine.bin"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    writers = [
+        subprocess.Popen([sys.executable, "-c", WRITER, path, letter], **pipes) for letter in "ab"
+    ]
+    # Imports take longer than the writing, so both start on a signal.
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        print(file=writer.stdin, flush=True)
+    for writer in writers:
+        writer.communicate()
+    assert [writer.returncode for writer in writers] == [0, 0]
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def test_a_file_that_was_compiled_for_something_else_is_not_used(tmp_path, monkeypatch):
     def scaling(factor):
         def scale(value, out):
