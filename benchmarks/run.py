@@ -30,6 +30,7 @@ SUITES = {
     "first_answer": "waiting",
     "first_draw": "waiting",
     "compilation": "waiting",
+    "first_calls": "after_sampling",
     "two_chains": "sampling",
     "beyond_memory": "big_data",
     "fast_paths": "fast_paths",
