@@ -138,6 +138,46 @@ def test_densities_and_slopes_hold_far_in_the_tails(likelihood, y, density):
     np.testing.assert_allclose(slope, slopes, rtol=1e-8, atol=1e-12)
 
 
+def _log_gamma_density(y, f, shape):
+    rate = shape * mpmath.exp(-f)
+    return shape * mpmath.log(rate * y) - rate * y - mpmath.log(y) - mpmath.loggamma(shape)
+
+
+def _log_beta_density(y, f, precision):
+    a = precision * _logistic(f)
+    b = precision - a
+    return (a - 1) * mpmath.log(y) + (b - 1) * mpmath.log(1 - y) - mpmath.log(mpmath.beta(a, b))
+
+
+def _log_student_density(y, f, nu):
+    normaliser = mpmath.log(mpmath.beta(nu / 2, 0.5)) + mpmath.log(nu) / 2
+    return -(nu + 1) / 2 * mpmath.log1p((y - f) ** 2 / nu) - normaliser
+
+
+@pytest.mark.parametrize("size", [0.01, 9.9e3, 1.1e4, 5e4, 1e9, 1e16])
+@pytest.mark.parametrize(
+    ("family", "mode", "density"),
+    [
+        (likelihoods.Gamma, np.log(0.3), _log_gamma_density),
+        (likelihoods.Beta, special.logit(0.3), _log_beta_density),
+        (lambda nu: likelihoods.StudentT(nu, 1.0), 2.0, _log_student_density),
+    ],
+    ids=["gamma", "beta", "student"],
+)
+def test_densities_hold_however_large_a_parameter(family, mode, density, size):
+    points = mode + np.array([-2.0, 0.0, 1.0]) / np.sqrt(max(size, 1))
+    with mpmath.workdps(60):
+        exact = [float(density(*map(mpmath.mpf, (0.3, f, size)))) for f in points]
+    y = np.full(3, 0.3)
+    parameter = pt.dscalar()
+    logp = pm.logp(family(parameter).distribution(pt.as_tensor(points)), y)
+    for found in (
+        logp.eval({parameter: size}, mode=UNCOMPILED),
+        family(size).log_density(y, points),
+    ):
+        np.testing.assert_allclose(found, exact, atol=1e-10 + 1e-14 * np.sqrt(size), rtol=0)
+
+
 @pytest.mark.parametrize(
     ("likelihood", "bad"),
     [

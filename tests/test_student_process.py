@@ -63,14 +63,16 @@ def test_the_density_and_its_gradient(solver):
     assert function(0.8, 0.4, -1.0)[0] == -np.inf
 
 
-def test_a_fixed_nu_however_large():
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_nu_however_large(is_random):
     for nu, truth in [(0.5, distribution("dense", 0.8, 0.4, 0.5)), (1e13, None)]:
         f, covariance = models("dense", 0.8)
         scale = covariance(TABLE, TABLE) + 0.16 * np.eye(12)
         truth = truth or stats.multivariate_normal(np.full(12, 0.5), scale)
         with pm.Model() as model:
-            f.observe("y", TABLE, "y", 0.4, nu=nu)
-        assert_allclose(model.logp().eval(mode=UNCOMPILED), truth.logpdf(TABLE["y"]), rtol=1e-9)
+            f.observe("y", TABLE, "y", 0.4, nu=pm.Flat("nu", initval=nu) if is_random else nu)
+        logp = model.compile_logp(mode=UNCOMPILED)(model.initial_point())
+        assert_allclose(logp, truth.logpdf(TABLE["y"]), rtol=1e-9)
 
 
 def test_prior_draws_share_one_scale():

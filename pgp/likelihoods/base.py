@@ -32,6 +32,8 @@ class Likelihood(Node):
     """The sign of each parameter that takes the forms of `sigma`."""
     mean_parameters: ClassVar[tuple[str, ...]] = ()
     """Those of `row_parameters` that `expected` needs."""
+    can_narrow = False
+    """Whether its parameters can pin each predictor to one of `modes`."""
 
     def __repr__(self) -> str:
         return describe_call(self, *(name for name in vars(self) if name != "labels"))
@@ -93,6 +95,10 @@ class Likelihood(Node):
     def pseudo_origin(self, y: Array) -> Value:
         """How the stand-in's observations follow the parameters, up to a constant."""
         return 0.0
+
+    def modes(self, y: Array, near: Array) -> Array:
+        """If it `can_narrow`, the predictor that makes each y likeliest, or NaN if none does."""
+        raise NotImplementedError
 
     def scales(self) -> list[Value]:
         """Positive parameters whose effect on the information has to be found by trial."""

@@ -7,7 +7,7 @@ from scipy import special
 
 from pgp.core.arrays import Array, Value, namespace
 from pgp.likelihoods.base import Family, link_name, row_parameter
-from pgp.likelihoods.special import LINKS, log_gamma
+from pgp.likelihoods.special import LINKS, log_gamma_peak, log_gamma_ratio
 from pgp.parameters.values import POSITIVE
 
 _TINY = float(np.finfo(float).tiny)
@@ -23,6 +23,7 @@ class Gamma(Family):
     """
 
     discrete = False
+    can_narrow = True
     support = "y > 0. For amounts with zeros, pass a function that returns pm.HurdleGamma.dist."
     row_parameters: ClassVar = {"shape": POSITIVE}
     shape: Value
@@ -36,8 +37,8 @@ class Gamma(Family):
     def log_density(self, y: Value, predictor: Value) -> Value:
         log_y = namespace(y).log(y)
         log_ratio = log_y - predictor
-        constant = self.shape * namespace(self.shape).log(self.shape) - log_gamma(self.shape)
-        return constant - log_y + self.shape * (log_ratio - namespace(log_ratio).exp(log_ratio))
+        constant = log_gamma_peak(self.shape, namespace(self.shape).log(self.shape))
+        return constant - log_y - self.shape * (namespace(log_ratio).expm1(log_ratio) - log_ratio)
 
     def cdf(self, y: Array, predictor: Array) -> Array:
         return special.gammainc(self.shape, self.shape * np.maximum(y, 0) * np.exp(-predictor))
@@ -54,6 +55,9 @@ class Gamma(Family):
     def pseudo_variance(self, predictor: Value) -> Value:
         return 1 / self.shape
 
+    def modes(self, y: Array, near: Array) -> Array:
+        return np.log(y)
+
 
 class Beta(Family):
     """Proportions with mean p = link⁻¹(F + offset) and variance p (1 − p) / (1 + precision).
@@ -66,6 +70,7 @@ class Beta(Family):
     """
 
     discrete = False
+    can_narrow = True
     support = (
         "0 < y < 1, without the ends. For successes out of trials use Binomial, and divide "
         "percentages by 100."
@@ -81,13 +86,17 @@ class Beta(Family):
         return (y > 0) & (y < 1)
 
     def log_density(self, y: Value, predictor: Value) -> Value:
-        total = log_gamma(self.precision)
         log_precision = namespace(self.precision).log(self.precision)
-        for sign, log_share in ((1, namespace(y).log(y)), (-1, namespace(y).log1p(-y))):
-            log_shape = log_precision + LINKS[self.link].log_probability(sign * predictor)
-            shape = namespace(log_shape).exp(log_shape)
-            # Γ(a) = Γ(a + 1) / a keeps this finite where the shape underflows.
-            total = total + (shape - 1) * log_share + log_shape - log_gamma(shape + 1)
+        total = -log_gamma_peak(self.precision, log_precision)
+        for sign, share in ((1, y), (-1, 1 - y)):
+            log_share = namespace(y).log(y) if sign > 0 else namespace(y).log1p(-y)
+            log_mean = LINKS[self.link].log_probability(sign * predictor)
+            log_shape = log_precision + log_mean
+            log_ratio = log_mean - log_share
+            excess = namespace(log_ratio).expm1(log_ratio)
+            divergence = share * (log_ratio * (1 + excess) - excess)
+            peak = log_gamma_peak(namespace(log_shape).exp(log_shape), log_shape)
+            total = total + peak - log_share - self.precision * divergence
         return total
 
     def cdf(self, y: Array, predictor: Array) -> Array:
@@ -105,6 +114,10 @@ class Beta(Family):
     def pseudo_variance(self, predictor: Value) -> Value:
         return 1 / (1 + self.precision * self.expected(predictor) * self.expected(-predictor))
 
+    def modes(self, y: Array, near: Array) -> Array:
+        """Their limit as the precision grows."""
+        return LINKS[self.link].predictor(y)
+
     def _shapes(self, predictor: Value) -> list[Value]:
         return [self.precision * self.expected(sign * predictor) + _TINY for sign in (1, -1)]
 
@@ -120,6 +133,7 @@ class StudentT(Family):
     """
 
     discrete = False
+    can_narrow = True
     support = "finite numbers."
     row_parameters: ClassVar = {"nu": POSITIVE, "sigma": POSITIVE}
     nu: Value
@@ -134,9 +148,7 @@ class StudentT(Family):
     def log_density(self, y: Value, predictor: Value) -> Value:
         power = (self.nu + 1) / 2
         width = self.nu * self.sigma**2
-        constant = (
-            log_gamma(power) - log_gamma(self.nu / 2) - namespace(width).log(np.pi * width) / 2
-        )
+        constant = log_gamma_ratio(self.nu / 2, 0.5) - namespace(width).log(np.pi * width) / 2
         squares = (y - predictor) ** 2 / width
         return constant - power * namespace(squares).log1p(squares)
 
@@ -154,3 +166,6 @@ class StudentT(Family):
 
     def pseudo_variance(self, predictor: Value) -> Value:
         return self.sigma**2 * (self.nu + 3) / (self.nu + 1)
+
+    def modes(self, y: Array, near: Array) -> Array:
+        return y

@@ -15,6 +15,7 @@ from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor
 from pytensor.tensor.math import All
+from scipy.optimize import elementwise
 
 from pgp.core.arrays import Array, Value, is_tensor, shape_of
 from pgp.core.limits import chunks
@@ -24,6 +25,7 @@ from pgp.likelihoods.base import Likelihood, require_rows
 _EXAMPLE = "lambda f: pm.ZeroInflatedPoisson.dist(psi, pm.math.exp(f))"
 _SIMULATIONS = 2000
 _KNOTS = 32
+_DOUBLINGS = 30  # of the distance, in search of a mode
 _TAIL = np.geomspace(0.02, 300, 20)[:, None]  # of the draws' range
 _GAUSS = (1 + np.array([-1, 1])[:, None, None] / np.sqrt(3)) / 2
 _STABILISED = Mode("py", "fast_compile").including("stabilize", "inline_ofg_expansion")
@@ -80,11 +82,13 @@ class FromFunction(Likelihood):
             if ancestor in random
             or (isinstance(ancestor, SharedVariable) and isinstance(ancestor, pt.TensorVariable))
         )
+        discrete = np.dtype(variable.dtype).kind in "biu"
         return self.replace(
             graphs=_Graphs(self.function, sources),
             sources=sources,
             by_row=by_row,
-            discrete=np.dtype(variable.dtype).kind in "biu",
+            discrete=discrete,
+            can_narrow=not discrete,
             positive=tuple(k for k, source in enumerate(sources) if _is_scale(model, source)),
         )
 
@@ -132,6 +136,20 @@ class FromFunction(Likelihood):
             reseed_rngs(generators, int(rng.integers(2**62)))
             drawn.append(compiled(row, *self._values()))
         return np.reshape(drawn, predictor.shape)
+
+    def modes(self, y: Array, near: Array) -> Array:
+        def cost(predictor: Array, rows: Array) -> Array:
+            """SciPy passes only the rows still unsolved, but parameters may be given for all."""
+            whole = near.copy()
+            whole[rows] = predictor
+            return -self.log_density(y, whole)[rows]
+
+        rows = (np.arange(len(y)),)
+        around = elementwise.bracket_minimum(cost, near, args=rows, maxiter=_DOUBLINGS)
+        found = elementwise.find_minimum(cost, around.bracket, args=rows)
+        width = around.bracket[2] - around.bracket[0]
+        beside = self.log_density(y, found.x + np.array([-width, width])).max(axis=0)
+        return np.where(found.success & (beside < -found.f_x), found.x, np.nan)  # not on a plateau
 
     def scales(self) -> list[Value]:
         return [self.sources[k] for k in self.positive]

@@ -7,14 +7,32 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import special
 
-from pgp.core.arrays import LOG_2PI, Value, is_tensor
+from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace
 
 _FAR_TAIL = -30.0  # erfc underflows soon after, and the series is exact to rounding from here on
+_STIRLING = 1e4  # from here on, one term of the series is exact to rounding
 
 
 def log_gamma(x: Value) -> Value:
     """log Γ(x)."""
     return pt.gammaln(x) if is_tensor(x) else special.gammaln(x)
+
+
+def log_gamma_peak(a: Value, log_a: Value) -> Value:
+    """a log a − a − log Γ(a), whose terms cancel for a large a. It stays finite if a underflows."""
+    xp = namespace(a)
+    is_large = a > _STIRLING
+    small = xp.where(is_large, _STIRLING, a)
+    series = (log_a - LOG_2PI) / 2 - 1 / (12 * xp.where(is_large, a, _STIRLING))
+    return xp.where(is_large, series, small * (log_a - 1) + log_a - log_gamma(small + 1))
+
+
+def log_gamma_ratio(a: Value, b: Value) -> Value:
+    """log Γ(a + b) − log Γ(a), however large a is."""
+    xp = namespace(a, b)
+    log_sum = xp.log(a + b)
+    peaks = log_gamma_peak(a, xp.log(a)) - log_gamma_peak(a + b, log_sum)
+    return a * xp.log1p(b / a) + b * (log_sum - 1) + peaks
 
 
 def softplus(x: Value) -> Value:
@@ -46,10 +64,15 @@ class Link:
     """A map from the predictor to a probability p, with p(−x) = 1 − p(x)."""
 
     log_probability: Callable[[Value], Value]
+    predictor: Callable[[Array], Array]
+    """The inverse of `probability`."""
 
     def probability(self, x: Value) -> Value:
         """p(x)."""
         return (pt if is_tensor(x) else np).exp(self.log_probability(x))
 
 
-LINKS = {"logit": Link(log_logistic_cdf), "probit": Link(log_normal_cdf)}
+LINKS = {
+    "logit": Link(log_logistic_cdf, special.logit),
+    "probit": Link(log_normal_cdf, special.ndtri),
+}

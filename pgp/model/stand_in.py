@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from pgp.core.arrays import Array, Value, ndim, spread
+from pgp.core.arrays import Array, Value, ndim, shape_of, spread
 from pgp.core.tree import Node
 from pgp.covariance.base import Covariance, Factor
 from pgp.inputs import Pairs
@@ -19,6 +19,8 @@ from pgp.terms import total_covariance
 _LEAST_PRECISION = 1e-5  # as a share of the cavity's; an outlier's would be negative
 _RESOLVED = 1e-10  # the least share of the noise that survives subtracting it
 _CONVERGED = 0.05  # standard deviations
+_SHARE_OF_SECANT = 0.5
+_LEAST_SD = 1e-12  # as a share of the modes' size
 
 
 class StandIn(Node):
@@ -31,19 +33,42 @@ class StandIn(Node):
     """The predictors at which the likelihood's information is taken."""
     powers: Value
     """The variances go as these powers of the likelihood's `scales`."""
+    slopes: Value
+    """Empty, or each log site's slope at the likelihood's mode.
+
+    The pseudo-observation lies this multiple of its variance from the mode. So it closes in on the
+    mode as the likelihood narrows, where a fixed one would be left many standard deviations away.
+    """
+
+    @classmethod
+    def blank(cls, given: "GivenParameters") -> "StandIn":
+        """Zeros with unit variances, in the shapes that a fitted one has."""
+        length = len(given.y)
+        return cls(
+            pseudo=np.zeros(length),
+            noise=np.ones(() if given.covariance.needs_equal_noise else length),
+            predictor=np.zeros(length),
+            powers=np.zeros(len(given.likelihood.scales())),
+            slopes=np.zeros(length if given.likelihood.can_narrow else 0),
+        )
 
     @classmethod
     def of(cls, given: "GivenParameters", sites: Gaussians, cavities: Gaussians) -> "StandIn":
-        """The stand-in that has these `sites` at the given parameters."""
-        noise = sites.variance[0] if given.covariance.needs_equal_noise else sites.variance
-        unit = cls(
-            pseudo=0.0,
-            noise=np.ones_like(noise),
-            predictor=cavities.times(sites).mean.clip(-50, 50),
-            powers=given.powers(sites, cavities),
+        """The stand-in that has these `sites` at the given parameters, or firmer ones."""
+        predictor = cavities.times(sites).mean
+        unit = cls.blank(given).replace(
+            predictor=predictor.clip(-50, 50), powers=given.powers(sites, cavities)
         )
         origin, variance = unit.at(given.likelihood, given.y)
-        return unit.replace(pseudo=sites.mean - origin, noise=np.asarray(noise / variance))
+        pseudo = sites.mean
+        if given.likelihood.can_narrow:
+            modes = given.likelihood.modes(given.y, predictor)
+            if not given.covariance.needs_equal_noise:
+                sites = _firmer(sites, cavities, modes)
+            pseudo = np.where(np.isnan(modes), sites.mean, modes)
+            unit = unit.replace(slopes=(sites.mean - pseudo) / sites.variance)
+        noise = sites.variance[0] if given.covariance.needs_equal_noise else sites.variance
+        return unit.replace(pseudo=pseudo - origin, noise=np.asarray(noise / variance))
 
     def at(self, likelihood: Likelihood, y: Array) -> tuple[Value, Value]:
         """The pseudo-observations and variances for the likelihood's parameters."""
@@ -52,7 +77,27 @@ class StandIn(Node):
             variance = variance.mean()
         for k, scale in enumerate(likelihood.scales()):
             variance = variance * scale ** self.powers[k]
-        return self.pseudo + likelihood.pseudo_origin(y), self.noise * variance
+        noise = self.noise * variance
+        pseudo = self.pseudo + likelihood.pseudo_origin(y)
+        if not shape_of(self.slopes)[0]:
+            return pseudo, noise
+        # Were F to round to the mode, the likelihood would no longer hold the whitened values.
+        noise = noise + _LEAST_SD**2 * (pseudo**2).mean()
+        return pseudo + self.slopes * noise, noise
+
+
+def _firmer(sites: Gaussians, cavities: Gaussians, modes: Array) -> Gaussians:
+    """Sites that give the same means, and are not much flatter than the secant to the mode.
+
+    In a heavy tail, matching moments gives a row no precision. Should its predictor come near the
+    mode, it would then meet the likelihood's whole curvature unprepared.
+    """
+    posterior = cavities.times(sites)
+    slopes = (sites.mean - cavities.mean) / (sites.variance + cavities.variance)
+    gaps = modes - posterior.mean
+    secants = (posterior.variance / sites.variance + slopes * gaps) / (posterior.variance + gaps**2)
+    variance = 1 / np.fmax(1 / sites.variance, _SHARE_OF_SECANT * secants)
+    return Gaussians(posterior.mean + slopes * variance, variance)
 
 
 @dataclass(frozen=True)

@@ -105,13 +105,7 @@ def fit_stand_in(
 
     With the stand-in comes the model at the last estimate, or None if the fit broke off.
     """
-    length = len(start.y)
-    stand_in = StandIn(
-        pseudo=np.zeros(length),
-        noise=np.ones(() if start.covariance.needs_equal_noise else length),
-        predictor=np.zeros(length),
-        powers=np.zeros(len(start.likelihood.scales())),
-    )
+    stand_in = StandIn.blank(start)
     search = objective(stand_in)
     estimate = start
     try:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from scipy import special
 
 from pgp.backend.ops import hold
 from pgp.core.arrays import LOG_2PI, Array, Value, is_tensor, namespace, ndim
@@ -14,6 +13,7 @@ from pgp.covariance.base import Covariance, Factor
 from pgp.covariance.low_rank import LowRank
 from pgp.errors import InputError
 from pgp.inputs import Pairs
+from pgp.likelihoods.special import log_gamma_ratio
 from pgp.parameters.binding import Bind, unchanged
 from pgp.plan.observations import Observations
 from pgp.plan.planner import Planner, Solver
@@ -58,11 +58,7 @@ class System:
         xp = namespace(best)
         deviance = self.factor.deviance(self.residual * best**0.5) + self.logdet
         deviance += nu * (best - 1) - n + (nu + n) * (xp.log1p(n / nu) - xp.log(best))
-        if is_tensor(nu):
-            log_ratio = xp.gammaln((nu + n) / 2) - xp.gammaln(nu / 2)
-        else:  # the difference would cancel for a large ν
-            log_ratio = special.gammaln(n / 2) - special.betaln(nu / 2, n / 2) if n else 0.0
-        return log_ratio - 0.5 * (deviance + n * xp.log(nu * np.pi))
+        return log_gamma_ratio(nu / 2, n / 2) - 0.5 * (deviance + n * xp.log(nu * np.pi))
 
 
 @dataclass

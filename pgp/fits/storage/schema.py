@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from pgp import bases, kernels, likelihoods
 from pgp.bases.base import Expanded, Induced
 from pgp.covariance.vecchia import Vecchia
@@ -95,7 +97,9 @@ SCHEMA: dict[str, Entry] = {
     "likelihoods.StudentT": _entry(likelihoods.StudentT, "nu", "sigma", "labels"),
     "likelihoods.Ordinal": _entry(likelihoods.Ordinal, "cutpoints", "labels"),
     "likelihood function": _entry(records.FunctionLikelihoodRecord, "function", "scales"),
-    "stand-in": _entry(StandIn, "pseudo", "noise", "predictor", "powers"),
+    "stand-in": _entry(StandIn, "pseudo", "noise", "predictor", "powers", "slopes").defaulting(
+        slopes=np.zeros(0)
+    ),
     "Vecchia": _entry(Vecchia, "neighbours", "scales"),
     "Inducing": _entry(records.InducingRecord, "points", "method", "scales"),
     "sum": _entry(Sum, operands="parts"),
