@@ -22,6 +22,9 @@ GROUPS = np.append(["a"] * 4, RNG.choice(["a", "b"], N - 4))
 TABLE = Table.read(pd.DataFrame({"t": TIMES, "g": GROUPS}))
 WITH_SLOPES = TABLE.standing_for({"t": np.arange(N) % 3 == 1}, {})
 DISTINCT = TABLE.take(np.arange(1, N))
+PANEL = Table.read(
+    pd.DataFrame({"t": np.tile([0, 1, 2, 2.1, 3, 4, 99, 100], 3), "g": list("abc" * 8)})
+)
 VALUES, SEEDS = RNG.normal(size=(2, N, 2))
 NOISE = RNG.uniform(0.1, 0.3, N)
 NEW = TABLE.like(pd.DataFrame({"t": [1.0, 0.2, 5.5, 11.0, 3.0, 3.1], "g": list("aabbcc")}))
@@ -33,6 +36,14 @@ def by_group(values):
 
 
 MODELS = {
+    "one Matern12": (DISTINCT, lambda p: [Matern12(by_group(p[:2]), p[2], on="t")]),
+    "one Matern32": (DISTINCT, lambda p: [Matern32(p[0], by_group(p[2:]), on="t")]),
+    "one Matern52": (DISTINCT, lambda p: [Matern52(by_group(p[:2]), by_group(p[2:]), on="t")]),
+    "chains alike": (PANEL, lambda p: [Matern52(p[0], p[1], on="t")]),
+    "a sum on chains alike": (
+        PANEL,
+        lambda p: [Matern12(p[0], on="t"), Matern32(p[1], p[2], on="t")],
+    ),
     "matern with slopes": (WITH_SLOPES, lambda p: [Matern52(by_group(p[:2]), p[2], on="t")]),
     "critical with slopes": (WITH_SLOPES, lambda p: [Oscillator(p[0], p[3] / 2, p[1], on="t")]),
     "underdamped sum": (
@@ -134,7 +145,9 @@ def answers(structure, noise, values):
     """Each differentiable method's result, reduced to a number by a random cotangent."""
     factor = structure.factor(noise)
     seeds = SEEDS[: len(structure.rows)]
+    deviance, solved = factor.deviance_and_solve(values[:, 0], values[:, 1])
     return [
+        0.7 * deviance + (solved * seeds[:, 0]).sum(),
         factor.deviance(values[:, 0]),
         (factor.solve(values) * seeds).sum(),
         (factor.gram(values) * seeds[:2]).sum() + factor.logdet,
@@ -149,6 +162,7 @@ def dense_answers(structure, noise, values):
     root = np.linalg.cholesky(covariance + np.diag(structure.nuggets()))
     seeds = SEEDS[: len(structure.rows)]
     return [
+        0.7 * (logdet + values[:, 0] @ solved[:, 0]) + solved[:, 1] @ seeds[:, 0],
         logdet + values[:, 0] @ solved[:, 0],
         (solved * seeds).sum(),
         (values.T @ solved * seeds[:2]).sum() + logdet,
@@ -172,9 +186,32 @@ def test_values_and_pullbacks(name, segment, monkeypatch):
     results = evaluate(answers, tensor)
     outputs = [*results, *(pt.grad(result, tensor) for result in results)]
     found = pytensor.function([tensor], outputs, mode=UNCOMPILED)(point)
-    assert_allclose(found[:4], evaluate(dense_answers, point), rtol=1e-6)
+    assert_allclose(found[:5], evaluate(dense_answers, point), rtol=1e-6)
     expected = finite_differences(lambda p: np.array(evaluate(answers, p)), point)
-    assert_allclose(found[4:], expected.T, rtol=1e-6, atol=1e-7)
+    assert_allclose(found[5:], expected.T, rtol=1e-6, atol=1e-7)
+
+
+def test_only_chains_at_the_same_times_are_alike():
+    kernels = [Matern32(1.0, on="t")]
+    assert structure_of(kernels, PANEL).chains.common_length == 8
+    for dropped in ([0], [0, 1, 2]):  # a shorter chain, and chains of one length at other times
+        rows = PANEL.take(np.delete(np.arange(N), dropped))
+        assert not structure_of(kernels, rows).chains.common_length
+
+
+@pytest.mark.parametrize("kernel", [Matern12, Matern32, Matern52])
+def test_one_matern_at_its_extremes(kernel):
+    """With no variance it is the noise alone, and a negative noise leaves no finite deviance."""
+    point = pt.vector(shape=(2,))
+    factor = structure_of([kernel(1.0, point[0], on="t")], PANEL).factor(point[1] * NOISE)
+    deviance, solved = factor.deviance_and_solve(*VALUES.T)
+    outputs = [deviance, solved, pt.grad(deviance + solved.sum(), point)[0]]
+    function = pytensor.function([point], outputs, mode=UNCOMPILED)
+    found = function([0.0, 1.0])
+    assert_allclose(found[0], (np.log(NOISE) + VALUES[:, 0] ** 2 / NOISE).sum())
+    assert_allclose(found[1], VALUES[:, 1] / NOISE)
+    assert found[2] == 0
+    assert not function([0.1, -1.0])[0] < np.inf
 
 
 def test_the_jax_twin_of_an_oscillator_with_slopes():

@@ -1,6 +1,7 @@
 """Rows laid out as Markov chains, and the compiled filter that runs along them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +85,14 @@ class Chains:
 
     def __len__(self) -> int:
         return len(self.heads)
+
+    @cached_property
+    def common_length(self) -> int:
+        """The length of each chain if there are several, all at the same times; and else 0."""
+        first = self.times[: self.starts[1]]
+        are_alike = np.array_equal(self.starts, len(first) * np.arange(len(self) + 1))
+        are_alike = are_alike and np.array_equal(self.times, np.tile(first, len(self)))
+        return len(first) if len(self) > 1 and are_alike else 0
 
     def models(self, terms: Sequence[Term]) -> Array:
         """Each term's model."""

@@ -68,7 +68,8 @@ def _moments(x: float, decay: float, order: int) -> tuple[float, float, float, f
 
 
 @inlined
-def _matern_step(order: int, step: float, a: Pointer, q: Pointer, d: int) -> None:
+def matern_step(order: int, step: float, a: Pointer, q: Pointer, d: int) -> None:
+    """`write_step` for one Matérn term."""
     x = min(step, FORGOTTEN)
     decay = 0.0 if x == FORGOTTEN else math.exp(-x)
     m0, m1, m2, m3, m4 = _moments(x, decay * decay, order)
@@ -180,7 +181,7 @@ def write_step(
         elif model == OSCILLATOR:
             _oscillator_step(gap * rate, parameters[3 * t + DAMPING], a, q, d)
         else:
-            _matern_step(model, gap * rate, a, q, d)
+            matern_step(model, gap * rate, a, q, d)
         a = at(a, WIDTHS[model] * (d + 1))
         q = at(q, WIDTHS[model] * (d + 1))
 

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pgp.core.arrays import EPSILON, Array, Value, join, namespace
+from pgp.core.arrays import EPSILON, Array, Value, join, namespace, spread
 from pgp.core.limits import CHUNK_ENTRIES
 from pgp.covariance.base import BackwardError, Factor, Names
 from pgp.covariance.state_space.chains import Chains, Filtered, filter_for, readings_of
-from pgp.covariance.state_space.dynamics import OMITTED, SLOPE
+from pgp.covariance.state_space.dynamics import OMITTED, SLOPE, VALUE
 from pgp.covariance.state_space.joint import JOINT_BLOCKS
+from pgp.covariance.state_space.matern import SOLVE_MATERN
 from pgp.covariance.state_space.recursions import DEVIANCE, SOLVE, WHITEN
 from pgp.inputs import Pairs, Rows, Stacked
 from pgp.terms import total_covariance
@@ -71,6 +72,16 @@ class KalmanFactor(Factor):
 
     def deviance(self, residual: Value) -> Value:
         return self.covariance.filter(self.noise, residual[:, None], DEVIANCE).logdet
+
+    def deviance_and_solve(self, residual: Value, vector: Value) -> tuple[Value, Value]:
+        structure = self.covariance
+        solve = SOLVE_MATERN.get(structure.models[0])
+        if not solve or structure.reads.tolist() != [[VALUE]]:
+            return super().deviance_and_solve(residual, vector)
+        noise = spread(self.noise, len(structure.rows))
+        layout = structure.chains.times, structure.chains.starts, structure.models
+        deviance, solved, _ = solve(structure.parameters, noise, residual, vector, *layout)
+        return deviance, solved
 
     def gram(self, design: Value | sparse.csr_array) -> Value:
         white = self.whiten(design.toarray() if isinstance(design, sparse.csr_array) else design)

@@ -116,3 +116,13 @@ def kalman_filter(
     if mode == COLOUR:
         return out, logdet, jnp.where(jnp.isfinite(logdet), nuggets, jnp.nan)
     return out, logdet, nuggets[:, :0]
+
+
+def solve_matern(
+    parameters: Any, noise: Any, residual: Any, vector: Any, *layout: Any
+) -> tuple[Any, Any]:
+    """log |S| + rᵀS⁻¹r, and S⁻¹b."""
+    both = jnp.stack([residual, vector], axis=1)
+    reading = np.zeros(1, dtype=int), np.array([[VALUE]])
+    solved, logdet, _ = kalman_filter(parameters, noise, both, *layout, *reading, SOLVE, 0)
+    return logdet + residual @ solved[:, 0], solved[:, 1]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pgp.core.arrays import Array, Value, ndim, stack
+from pgp.core.arrays import Array, Value, ndim, shape_of, stack
 from pgp.core.limits import chunks
 from pgp.covariance.base import Cost, Structure
 from pgp.covariance.cells import Cells
@@ -83,7 +83,16 @@ class StateSpace(Structure):
         return Filtered(*run(self.parameters, noise, values, *self._layout(), mode, int(variances)))
 
     def root_times(self, white: Value) -> Value:
-        return self.filter(0.0, white, COLOUR).values
+        length = self.chains.common_length
+        if not length or len(self.kinds) > 1 or shape_of(self.parameters)[0] > 1:
+            return self.filter(0.0, white, COLOUR).values
+        # The chains are alike, so they can be the columns of one, and share its variances.
+        count = len(self.chains)
+        m = shape_of(white)[1]
+        columns = white.reshape((count, length, m)).transpose(1, 0, 2).reshape((length, count * m))
+        layout = self.chains.times[:length], np.array([0, length]), *self._layout()[2:]
+        values = filter_for(self.size)(self.parameters, np.zeros(1), columns, *layout, COLOUR, 0)[0]
+        return values.reshape((length, count, m)).transpose(1, 0, 2).reshape((count * length, m))
 
     def nuggets(self) -> Value:
         by_kind = self.filter(0.0, np.zeros((len(self.cells), 0)), COLOUR).nuggets
