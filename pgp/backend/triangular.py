@@ -5,6 +5,7 @@ from typing import Any
 
 from pgp.backend import small
 from pgp.backend.ops import Primitive
+from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner, require_shape
 from pgp.core.arrays import Array, Value
 
@@ -21,11 +22,11 @@ def solve_lower(factor: Value, values: Value, transpose: bool = False) -> Value:
 
 
 @inner
-def transpose_in_place(matrix: Array) -> None:
-    """Mirror a square matrix in its diagonal."""
-    for i in range(len(matrix)):
+def _mirror(matrix: Pointer, n: int) -> None:
+    """Copy the lower triangle over the upper."""
+    for i in range(n):
         for j in range(i):
-            matrix[i, j], matrix[j, i] = matrix[j, i], matrix[i, j]
+            matrix[j * n + i] = matrix[i * n + j]
 
 
 def factorise(matrix: Array, factor: Array, logdet: Array) -> None:
@@ -47,23 +48,22 @@ def factorise_gradient(
     seed: Array,
     logdet_seed: float,
     gradient: Array,
-    upper: Array,
+    inverse: Array,
+    work: Array,
 ) -> None:
     """Write L⁻ᵀML⁻¹, where M mirrors the lower triangle of ½ Lᵀ seed."""
     n = len(matrix)
-    lower = factor.reshape(n * n)
-    flat = gradient.reshape(n * n)
+    out = at(gradient, 0)
+    small.invert_factor(at(factor, 0), n, at(inverse, 0))
+    small.lower_product(at(factor, 0), at(seed, 0), out, n)
     for i in range(n):
-        for j in range(n):
-            upper[i, j] = 0.5 * factor[j, i]
-    small.multiply(upper.reshape(n * n), seed.reshape(n * n), flat, n, n, n)
-    for i in range(n):
-        gradient[i, i] += logdet_seed
-        for j in range(i):
-            gradient[j, i] = gradient[i, j]
-    small.solve_triangle(lower, flat, n, n, 1)
-    transpose_in_place(gradient)
-    small.solve_triangle(lower, flat, n, n, 1)
+        for j in range(i + 1):
+            out[i * n + j] *= 0.5
+        out[i * n + i] += logdet_seed
+    _mirror(out, n)
+    small.multiply(out, at(inverse, 0), at(work, 0), n, n, n)
+    small.lower_product(at(inverse, 0), at(work, 0), out, n)
+    _mirror(out, n)
 
 
 @inner
@@ -93,14 +93,11 @@ def substitute_gradient(
     """The pullback of `substitute`."""
     _solve(factor, seed, 1 - transpose, d_values)
     n, m = values.shape
+    left = at(solved if transpose else d_values, 0)
+    right = at(d_values if transpose else solved, 0)
+    small.add_outer(-1.0, left, right, 0.0, at(d_factor, 0), n, m)
     for i in range(n):
-        for j in range(n):
-            entry = 0.0
-            for c in range(m if j <= i else 0):
-                entry -= (
-                    solved[i, c] * d_values[j, c] if transpose else d_values[i, c] * solved[j, c]
-                )
-            d_factor[i, j] = entry
+        small.clear(at(d_factor, i * n + i + 1), n - i - 1)
 
 
 def factorise_in_jax(matrix: Any) -> tuple[Any, Any]:
@@ -130,7 +127,7 @@ def _solved(factor: Array, values: Array, *_: Any) -> list[tuple[int, ...]]:
 
 _CHOLESKY = Primitive(
     Routine(factorise, "f2", "f2 f0", _square),
-    Routine(factorise_gradient, "f2 f2 f0 f2 f0", "f2 f2", lambda m, *_: [m.shape] * 2),
+    Routine(factorise_gradient, "f2 f2 f0 f2 f0", "f2 f2 f2", lambda m, *_: [m.shape] * 3),
     results=2,
     gradients=1,
     twin=f"{__name__}:factorise_in_jax",
