@@ -207,12 +207,27 @@ def test_kernels_fuse(name):
     assert operations(fused) == [Fused]
 
 
-def test_exp_is_accurate_over_the_whole_range():
-    x = np.r_[np.linspace(-760, 720, 5001), 709.78, -745.1, np.inf, -np.inf, np.nan, 0]
+EXPONENTS = np.r_[np.linspace(-760, 720, 5001), np.linspace(-3, 3, 999), 709.78, -745.1]
+POSITIVE = np.r_[np.geomspace(5e-324, 1e308, 5001), np.linspace(0.4, 2.1, 999), 1 + 2e-16, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("function", "truth", "x"),
+    [
+        (pt.exp, np.exp, EXPONENTS),
+        (pt.sigmoid, special.expit, EXPONENTS[EXPONENTS > -708]),
+        (pt.softplus, lambda x: np.logaddexp(x, 0), EXPONENTS),
+        (pt.log, np.log, POSITIVE),
+        (pt.log1p, np.log1p, np.r_[POSITIVE, -POSITIVE]),
+    ],
+    ids=["exp", "sigmoid", "softplus", "log", "log1p"],
+)
+def test_vectorised_functions_are_accurate_over_the_whole_range(function, truth, x):
+    x = np.r_[x, np.inf, -np.inf, np.nan, 0, -0.0, -1, -2]
     v = pt.tensor(shape=x.shape)
-    with np.errstate(over="ignore"):
-        expected = np.exp(x)
-    found = fuse([pt.exp(v)], [v])[0].eval({v: x}, mode=UNCOMPILED)
+    with np.errstate(all="ignore"):
+        expected = truth(x)
+    found = fuse([function(v)], [v])[0].eval({v: x}, mode=UNCOMPILED)
     assert_allclose(found, expected, rtol=5e-16, atol=5e-324)
 
 

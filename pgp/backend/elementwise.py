@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
+from pgp.backend.exponential import exp, log, log1p
 from pgp.backend.pointers import Pointer
 from pgp.backend.routine import inlined, inner
 
@@ -44,33 +45,7 @@ class Operation(IntEnum):
     FLOOR = auto()
 
 
-_ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low bits
-_LN2_HIGH = 0.6931471803691238
-_LN2_LOW = 1.9082149292705877e-10
-_TAYLOR = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 _STIRLING = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
-
-
-@inlined
-def _power_of_two(exponent: np.int64) -> float:
-    return np.int64((exponent + 1023) << 52).view(np.float64)
-
-
-@inlined
-def _exp(x: float) -> float:
-    """exp(x) to an ulp or two, in a form that vectorises, unlike the C library's."""
-    vanishes = x < -746.0
-    x = 0.0 if vanishes else x  # a product that underflows is slow
-    x = 710.0 if x > 710.0 else x
-    shifted = _ROUNDER + x * 1.4426950408889634
-    whole = shifted - _ROUNDER
-    rest = (x - whole * _LN2_HIGH) - whole * _LN2_LOW
-    total = 0.0
-    for coefficient in _TAYLOR:
-        total = total * rest + coefficient
-    exponent = np.float64(shifted).view(np.int64) - np.float64(_ROUNDER).view(np.int64)
-    half = exponent >> 1  # two factors reach the subnormal numbers and infinity
-    return 0.0 if vanishes else total * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 @inlined
@@ -98,10 +73,6 @@ def maximum(x: float, y: float) -> float:
 def _one_at_a_time(operation: int, x: float, y: float) -> float:
     if operation == Operation.POWER:
         return x**y
-    if operation == Operation.LOG:
-        return math.log(x)
-    if operation == Operation.LOG1P:
-        return math.log1p(x)
     if operation == Operation.EXPM1:
         return math.expm1(x)
     if operation == Operation.SIN:
@@ -110,10 +81,6 @@ def _one_at_a_time(operation: int, x: float, y: float) -> float:
         return math.cos(x)
     if operation == Operation.TANH:
         return math.tanh(x)
-    if operation == Operation.SIGMOID:
-        return 1 / (1 + math.exp(-x))
-    if operation == Operation.SOFTPLUS:
-        return maximum(x, 0.0) + math.log1p(math.exp(-abs(x)))
     if operation == Operation.ERF:
         return math.erf(x)
     if operation == Operation.ERFC:
@@ -173,7 +140,19 @@ def apply(operation: int, n: int, out: Pointer, x: Pointer, y: Pointer, z: Point
             out[i] = math.sqrt(x[i])
     elif operation == Operation.EXP:
         for i in range(n):
-            out[i] = _exp(x[i])
+            out[i] = exp(x[i])
+    elif operation == Operation.LOG:
+        for i in range(n):
+            out[i] = log(x[i])
+    elif operation == Operation.LOG1P:
+        for i in range(n):
+            out[i] = log1p(x[i])
+    elif operation == Operation.SIGMOID:
+        for i in range(n):
+            out[i] = 1 / (1 + exp(-x[i]))
+    elif operation == Operation.SOFTPLUS:
+        for i in range(n):
+            out[i] = maximum(x[i], 0.0) + log1p(exp(-abs(x[i])))
     else:
         for i in range(n):
             out[i] = _one_at_a_time(operation, x[i], y[i])

@@ -4,7 +4,6 @@ Code written for one problem then solves them all in the processor's vector regi
 counted in slots of `LANES` numbers, of which lane k is entry k.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -15,19 +14,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from pgp.backend.exponential import LN2_HIGH, LN2_LOW, LOG2_E, NEGLIGIBLE, ROUNDER, TAYLOR
 from pgp.backend.routine import inlined
 
 type Lanes = Any
 
 LANES = 32
-NEGLIGIBLE = 230.0  # exp(−230) is 1e-100; smaller numbers would end as slow subnormals
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _POINTER = types.CPointer(types.float64)
-_ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low bits
-_LN2_HIGH = 0.6931471803691238
-_LN2_LOW = 1.9082149292705877e-10
-_TAYLOR = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 
 
 class _LanesType(types.Type):
@@ -149,10 +144,10 @@ def _power_of_two(typing_context: Any, shifted: Any) -> Any:
 @inlined
 def decay(s: Lanes) -> Lanes:
     """exp(−s) to an ulp or two for s ≥ 0, and exactly 0 past `NEGLIGIBLE`."""
-    shifted = _ROUNDER - s * 1.4426950408889634
-    whole = _ROUNDER - shifted
-    rest = (whole * _LN2_HIGH - s) + whole * _LN2_LOW
+    shifted = ROUNDER - s * LOG2_E
+    whole = ROUNDER - shifted
+    rest = (whole * LN2_HIGH - s) + whole * LN2_LOW
     total = zeros()
-    for coefficient in _TAYLOR:
+    for coefficient in TAYLOR:
         total = total * rest + coefficient
     return where_above(s, NEGLIGIBLE, 0.0, total * _power_of_two(shifted))

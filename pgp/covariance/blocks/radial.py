@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pgp.backend import small
+from pgp.backend.exponential import NEGLIGIBLE, decay
 from pgp.backend.ops import Primitive
 from pgp.backend.pointers import Pointer, at
 from pgp.backend.routine import Routine, inner, inner_sum, require_shape
@@ -19,11 +20,6 @@ from pgp.core.arrays import Array, Value, stack
 from pgp.covariance.blocks.solves import TWINS
 from pgp.kernels.base import RadialForm
 
-_ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low bits
-_LN2_HIGH = 0.6931471803691238
-_LN2_LOW = 1.9082149292705877e-10
-_TAYLOR = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
-_NEGLIGIBLE = 230.0  # exp(−230) is 1e-100; smaller numbers would end as slow subnormals
 _RUN = 256  # short rows are joined until they have this many pairs, which then vectorise
 
 
@@ -34,19 +30,6 @@ def radial_entries(forms: Sequence[RadialForm], cells: Array, firsts: Array) -> 
     terms = np.column_stack([[form.order for form in forms], ends[:-1], ends[1:]])
     scales = 1 / stack([ls for form in forms for ls in form.lengthscales])
     return RADIAL(scales, stack([form.sd for form in forms]) ** 2, points, terms, firsts)[0]
-
-
-@inner
-def _decay(s: float) -> float:
-    """exp(−s) for s ≥ 0 to an ulp or two, in a form that vectorises, unlike the C library's."""
-    shifted = _ROUNDER - s * 1.4426950408889634
-    whole = shifted - _ROUNDER
-    rest = (-s - whole * _LN2_HIGH) - whole * _LN2_LOW
-    total = 0.0
-    for coefficient in _TAYLOR:
-        total = total * rest + coefficient
-    power = np.int64((np.float64(shifted).view(np.int64) + 1023) << 52).view(np.float64)
-    return 0.0 if s >= _NEGLIGIBLE else total * power
 
 
 @inner
@@ -81,17 +64,17 @@ def _profile(
     order = term[0]
     if order == 0:
         for j in range(size):
-            value[j] = slope[j] = _decay(0.5 * value[j])
+            value[j] = slope[j] = decay(0.5 * value[j])
         return
     linear = 0.0 if order == 1 else 1.0
     square = 1 / 3 if order == 3 else 0.0
     flat = 3.0 if order == 2 else 5 / 3
     for j in range(size):
         s = math.sqrt((2 * order - 1) * value[j])
-        s = _NEGLIGIBLE if s > _NEGLIGIBLE else s
-        decay = _decay(s)
-        value[j] = (1 + s * (linear + square * s)) * decay
-        slope[j] = (flat + 5 * square * s) * decay if order > 1 else decay / (s + 1e-150)
+        s = NEGLIGIBLE if s > NEGLIGIBLE else s
+        falling = decay(s)
+        value[j] = (1 + s * (linear + square * s)) * falling
+        slope[j] = (flat + 5 * square * s) * falling if order > 1 else falling / (s + 1e-150)
 
 
 @inner_sum
