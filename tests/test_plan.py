@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import pgp
 from pgp import GP, bases, kernels
+from pgp.plan.sites import registry_of
 
 RNG = np.random.default_rng(0)
 SIZE = 20_000
@@ -70,6 +71,15 @@ def test_leaving_out_groups_builds_no_square_matrix(solver, by):
 def test_equal_groups_share_one_factorisation():
     assert "2,000 independent groups" in MODELS["blocks"].plan(TABLE).reason
     assert "share 1 factorisations" in MODELS["blocks"].plan(TABLE).reason
+
+
+@pytest.mark.parametrize(("side", "solver"), [(8, "dense"), (20, "kronecker")])
+def test_counts_on_a_grid_take_equal_noise_where_that_pays(side, solver):
+    x = np.mgrid[:side, :side].reshape(2, -1).T
+    with pm.Model() as model:
+        f = GP("f", kernel=kernels.ExpQuad(3.0))
+        f.observe("y", x, x[:, 0], likelihood=pgp.likelihoods.Poisson())
+    assert registry_of(model).sites["y"].covariance.name == solver
 
 
 def test_a_broken_grid_is_not_treated_as_one():

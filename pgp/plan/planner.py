@@ -35,7 +35,8 @@ WAYS_OUT = (
 FEWER = "Use fewer neighbours or inducing points, fewer basis functions or groups, or fewer rows."
 
 _NARROW = 300  # weights, up to which no structure is worth looking for
-_EQUAL_NOISE_HANDICAP = 30  # how much more slowly a sampler mixes when a grid forces equal noise
+# Equal noise on a grid typically halves the ESS of a gradient, and seldom divides it by over four.
+_EQUAL_NOISE_HANDICAP = 4
 
 type Solver = str | ApproximateSolver
 
