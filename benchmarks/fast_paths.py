@@ -1,16 +1,19 @@
 """What each low-level device of the back end buys: a whole gradient without it and with it."""
 
+import math
+
 import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from gradients import CHICKS
 from harness import Row, agree, duration, forked, seconds
-from likelihoods import growing_model, pima, pima_table
+from likelihoods import bacteria, disease, disease_table, growing_model, pima, pima_table
 from workloads import chicks_pgp, chicks_table
 
-from pgp.backend import program, small
+from pgp.backend import elementwise, program, small
 from pgp.covariance.blocks import batches
+from pgp.covariance.state_space import chains, factor
 
 # For each device: the constants that switch it off, and a workload that it serves.
 DEVICES = {
@@ -22,14 +25,26 @@ DEVICES = {
     ),
     "Tiles in place of LAPACK": (small, {"TILED": 40}, "Pima"),
     "A block in each vector lane": (batches, {"_FEWEST": np.inf}, "Poisson, 5,000 groups"),
+    "A pullback for one Matérn": (factor, {"SOLVE_MATERN": {}}, "Hepatitis A"),
+    "One root for chains alike": (chains.Chains, {"common_length": 0}, "Hepatitis A"),
+    "Logarithms in vector lanes": (
+        elementwise,
+        {"log": math.log, "log1p": math.log1p},
+        "Bernoulli, 5,000 groups",
+    ),
     "Huge pages": (program, {"_WORTH_HUGE_PAGES": np.inf}, "Poisson series, N = 300,000"),
 }
 
 
-def _pima():
+def _declared(declare, table):
     with pm.Model() as model:
-        pima(pima_table(), True)
-    return model
+        declare(table, True)
+    return _near_the_start(model)
+
+
+def _answers():
+    table = chicks_table(5000).rename(columns={"id": "group"})
+    return table.assign(t=np.arange(len(table)) % 10, y=table["y"] > 4.5)
 
 
 def _near_the_start(model):
@@ -40,7 +55,9 @@ def _near_the_start(model):
 
 WORKLOADS = {
     "5,000 groups": lambda: (chicks_pgp(chicks_table(5000)), np.log(CHICKS)),
-    "Pima": lambda: _near_the_start(_pima()),
+    "Pima": lambda: _declared(pima, pima_table()),
+    "Hepatitis A": lambda: _declared(disease, disease_table()),
+    "Bernoulli, 5,000 groups": lambda: _declared(bacteria, _answers()),
     "Poisson, 5,000 groups": lambda: _near_the_start(growing_model("groups", 5000)),
     "Poisson series, N = 300,000": lambda: _near_the_start(growing_model("series", 300_000)),
 }

@@ -20,6 +20,8 @@ SUITES = {
     "hierarchical": "sampling",
     "counts_by_group": "likelihoods",
     "small_models": "likelihoods",
+    "other_counts_by_group": "likelihoods",
+    "other_small_models": "likelihoods",
     "likelihood_growth": "likelihoods",
     "map_speed": "maps",
     "map_growth": "maps",
