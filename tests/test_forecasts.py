@@ -221,3 +221,41 @@ def test_a_student_t_process_predicts(name):
         (replicates[1], student(rows[1:], rows[:1], True)),
     ]:
         assert stats.kstest(values[0, :, 0], truth.cdf).pvalue > 1e-4
+
+
+def filtered_on_a_grid(log_likelihood, ls, sd):
+    """Exact log forecast densities under a Matérn 1/2 prior at unit steps."""
+    grid = np.linspace(-7 * sd, 7 * sd, 801)
+    keep = np.exp(-1 / ls)
+    step = special.softmax(-0.5 * (grid - keep * grid[:, None]) ** 2 / (1 - keep**2) / sd**2, 1)
+    mass = special.softmax(-0.5 * (grid / sd) ** 2)
+    densities = []
+    for likelihood in np.exp(log_likelihood(grid[:, None])).T:
+        densities.append(mass @ likelihood)
+        mass = (mass * likelihood / densities[-1]) @ step
+    return np.log(densities)
+
+
+@pytest.mark.filterwarnings("ignore::pgp.ApproximationWarning")
+@pytest.mark.parametrize("solver", ["state_space", "dense"])
+@pytest.mark.parametrize("name", ["counts", "classes"])
+def test_forecasts_under_a_likelihood_agree_with_an_exact_filter(name, solver):
+    """Sites that were fitted with the later rows in view are off by 0.03 to 0.05 a row."""
+    rng = np.random.default_rng(0)
+    t = np.arange(120.0)
+    ls, sd = (8, 1) if name == "counts" else (15, 4)
+    f = np.linalg.cholesky(sd**2 * np.exp(-abs(t[:, None] - t) / ls)) @ rng.normal(size=len(t))
+    if name == "counts":
+        y = rng.poisson(np.exp(f))
+        likelihood = pgp.likelihoods.Poisson()
+        truth = filtered_on_a_grid(lambda f: stats.poisson.logpmf(y, np.exp(f)), ls, sd)
+    else:
+        y = rng.random(len(t)) < special.expit(f)
+        likelihood = pgp.likelihoods.Bernoulli()
+        truth = filtered_on_a_grid(lambda f: special.log_expit(np.where(y, f, -f)), ls, sd)
+    with pm.Model():
+        process = GP("f", kernel=kernels.Matern12(ls, sd, on="t"))
+        process.observe("y", {"t": t}, y, likelihood=likelihood, solver=solver)
+        fit = pgp.posterior(trace(y_latent=[f, f]))  # the scores do not depend on the sampled F
+    errors = fit.leave_future_out("t", 20).elpd_i.values - truth[20:]
+    assert np.sqrt(np.mean(errors**2)) < 0.02

@@ -142,13 +142,21 @@ def by_group(
 def in_order(given: GivenParameters, stand_in: StandIn, times: Array, start: float) -> Array:
     """log p(y_i | the earlier rows, the draw's parameters) for the rows from `start` on."""
     sites, cavities = given.refined(given.sites(stand_in), _SWEEPS)
-    found = innovations(given.factor(sites), sites.mean - given.shift, times, start)
     future = times >= start
-    forecasts = Gaussians(cavities.mean.copy(), cavities.variance.copy())
-    forecasts.mean[future] = sites.mean[future] - found.errors
-    # The past alone cannot say more than all the other rows do, whatever rounding makes of it.
-    variances = found.variances - sites.variance[future]
-    forecasts.variance[future] = np.maximum(variances, cavities.variance[future])
+
+    def forecast(sites: Gaussians) -> Gaussians:
+        found = innovations(given.factor(sites), sites.mean - given.shift, times, start)
+        forecasts = Gaussians(cavities.mean.copy(), cavities.variance.copy())
+        forecasts.mean[future] = sites.mean[future] - found.errors
+        # The past alone says no more than all the other rows do, whatever rounding makes of it.
+        variances = found.variances - sites.variance[future]
+        forecasts.variance[future] = np.maximum(variances, cavities.variance[future])
+        return forecasts
+
+    # Those sites suit values of F that later rows point to. These have seen only the past.
+    forecasts = forecast(sites)
+    sites, _ = given.matched(forecasts, forecasts.times(sites), sites)
+    forecasts = forecast(sites)
     log_likelihood = partial(given.likelihood.log_density, given.y)
     return tilt(log_likelihood, forecasts, forecasts.times(sites)).log_mass[future]
 

@@ -145,7 +145,7 @@ class GivenParameters:
         """Sites that would be right if the rows were independent."""
         prior = self.prior()
         prior = Gaussians(prior.mean, np.where(prior.variance > 0, prior.variance, 1.0))
-        return self._matched(prior, prior, prior)[0]
+        return self.matched(prior, prior, prior)[0]
 
     def refined(self, sites: Gaussians, sweeps: int) -> tuple[Gaussians, Gaussians]:
         """The sites after damped parallel updates, and their cavities."""
@@ -153,7 +153,7 @@ class GivenParameters:
         previous = np.inf
         cavities = self.cavities(sites)
         for _ in range(sweeps):
-            target, change = self._matched(cavities, cavities.times(sites), sites)
+            target, change = self.matched(cavities, cavities.times(sites), sites)
             if change < _CONVERGED:
                 break
             step = step / 2 if change > previous else min(0.8, 1.5 * step)
@@ -169,13 +169,13 @@ class GivenParameters:
 
         def precision(index: int, log_factor: float) -> float:
             changed = replace(self, likelihood=self.likelihood.rescaled(index, np.exp(log_factor)))
-            return (1 / changed._matched(cavities, cavities.times(sites), sites)[0].variance).sum()
+            return (1 / changed.matched(cavities, cavities.times(sites), sites)[0].variance).sum()
 
         count = len(self.likelihood.scales())
         ratios = [precision(k, -0.1) / precision(k, 0.1) for k in range(count)]
         return np.clip(np.log(ratios) / 0.2, -2, 2)
 
-    def _matched(
+    def matched(
         self, cavities: Gaussians, guess: Gaussians, otherwise: Gaussians
     ) -> tuple[Gaussians, float]:
         """Sites that give the likelihood's moments, and how far those are from `guess`."""
