@@ -222,6 +222,40 @@ def test_leave_one_out_agrees_with_quadrature(likelihood, y, log_density, truth)
     assert np.isfinite(az.loo_pit(tree)["obs"]).all()
 
 
+@pytest.mark.parametrize("likelihood", [None, likelihoods.Poisson()], ids=["gaussian", "counts"])
+def test_arviz_takes_densities_that_are_the_same_in_every_draw(likelihood):
+    x = np.arange(60.0)
+    rng = np.random.default_rng(0)
+    with pm.Model():
+        pm.Normal("unrelated")
+        noise = {"likelihood": likelihood} if likelihood else {"sigma": 1.0}
+        GP("f", kernel=kernels.Matern52(5.0)).observe("obs", x, rng.poisson(2, 60), **noise)
+        latent = {"obs_latent": rng.normal(0.7, 0.01, (100, 1)) + 0 * x} if likelihood else {}
+        fit = pgp.posterior(trace(unrelated=rng.normal(size=100), **latent))
+    tree = fit.leave_one_out()
+    loo = az.loo(tree, pointwise=True)
+    logp = tree["log_likelihood"]["obs"].values[0]
+    row = np.ptp(logp, axis=0).argmin()
+    assert_allclose(loo.elpd_i[row], logp[0, row], rtol=1e-9)
+    assert loo.pareto_k[row] < 0.5
+
+
+def test_a_small_grid_is_scored_with_a_site_for_each_row():
+    table = pd.DataFrame(np.mgrid[:9, :9].reshape(2, -1).T * 1.0, columns=["t", "u"])
+    f = 2 * np.sin(table["t"] / 2) * np.cos(table["u"] / 3)
+    y = np.random.default_rng(0).poisson(np.exp(1 + f))
+    scores = []
+    for solver in ("kronecker", "dense"):
+        with pm.Model():
+            process = GP("f", kernel=kernels.ExpQuad(2.0, on=["t", "u"]), mean=1.0)
+            process.observe("obs", table, y, likelihood=likelihoods.Poisson(), solver=solver)
+            fit = pgp.posterior(trace(obs_latent=[f, f]))
+        held = fit.leave_one_out()["log_likelihood"]["obs"][0, 0]
+        scores.append(np.append(held, fit.leave_future_out("t", 4).elpd_i))
+    # Both stop refining their sites early, so they agree only to the error that the manual allows.
+    assert_allclose(*scores, atol=0.05)  # with equal noise they differ by 0.56
+
+
 def test_groups_and_forecasts_of_counts_agree_with_quadrature():
     def log_density(f):
         return stats.poisson.logpmf(ROWS["y"].to_numpy(), np.exp(f))

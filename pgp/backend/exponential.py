@@ -66,7 +66,7 @@ def log(x: float) -> float:
     series = 0.0
     for coefficient in _ATANH:
         series = (series + coefficient) * (s * s)
-    result = k * LN2_HIGH + (f + (s * (series - f) + k * LN2_LOW))
+    result: float = k * LN2_HIGH + (f + (s * (series - f) + k * LN2_LOW))
     result = result if x < math.inf else x
     result = -math.inf if x == 0 else result
     return math.nan if x < 0 else result

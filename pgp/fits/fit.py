@@ -20,11 +20,13 @@ from pgp.errors import InputError
 from pgp.fits.trace import Draw, Trace
 from pgp.likelihoods.base import Likelihood
 from pgp.model.stand_in import GivenParameters, StandIn
+from pgp.plan.planner import Planner
 from pgp.plan.responses import likelihood_at
 from pgp.plan.sites import LatentSite, ObservedSite, Site, registry_of
 from pgp.terms import total_mean
 
 _SHARED = "pgp_shared"
+_AFFORDABLE = 1.1e9  # operations for each draw: a dense matrix on 1,000 cells
 _WORTH_THREADS = 1e9  # operations for one draw
 
 
@@ -100,6 +102,22 @@ class Fit:
     ) -> Iterator[tuple[GivenParameters, Array]]:
         """`given` for each draw in turn."""
         return map(self.given, self.tracked(draws, description, progressbar))
+
+    def each_for_holding_out(
+        self, draws: Sequence[Draw], description: str, progressbar: bool
+    ) -> Iterator[tuple[GivenParameters, Array]]:
+        """`each_given`, where a grid gives up its equal noise if it is small enough to."""
+        site = self.site
+        assert isinstance(site, LatentSite) and site.covariance
+        covariance = site.covariance
+        if covariance.needs_equal_noise:
+            other = Planner(site.terms, site.table, None).cheapest
+            covariance = other if other.cost().flops < _AFFORDABLE else covariance
+        for draw in self.tracked(draws, description, progressbar):
+            given, predictor = self.given(draw)
+            if covariance is not site.covariance:
+                given = replace(given, covariance=covariance.bind(self.trace.bind(draw)))
+            yield given, predictor
 
     def conditionals(self, draws: Sequence[Draw], progressbar: bool) -> Conditionals:
         """Those of these draws, to summarise."""

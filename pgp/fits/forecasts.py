@@ -158,7 +158,8 @@ def _under_likelihood(
     integrated.warn_if_unchecked(fit.site)
     checked = []
     rng = np.random.default_rng(0)
-    for k, (given, predictor) in enumerate(fit.each_given(draws, "Forecasting", progressbar)):
+    each = fit.each_for_holding_out(draws, "Forecasting", progressbar)
+    for k, (given, predictor) in enumerate(each):
         yield np.bincount(steps, integrated.in_order(given, fit.stand_in, times, first))
         if k % max(1, len(draws) // _CHECKED_DRAWS) == 0:
             checked.append(integrated.by_row(given, fit.stand_in, predictor, rng))

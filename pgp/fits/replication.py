@@ -22,6 +22,7 @@ from pgp.plan.sites import ObservedSite
 
 _THIN = "Thin it with draws= (per chain)."
 _WORTH_COMPILING = 10_000_000  # draws × rows
+_TIE_BREAK = 1e-10
 _OVERHEAD = 1000  # of an interpreted graph for one draw, in rows
 
 
@@ -77,9 +78,16 @@ def leave_one_out(
         held = _integrated(fit, groups, positions, rng, progressbar)
     tree = _tree(fit, draws, np.array([own.replicate for own in held]))
     dimension = row_dimension(fit) if labels is None else dimension_of(labels, "group", [site.name])
-    logp = np.array([own.logp for own in held])
+    logp = _without_ties(np.array([own.logp for own in held]))
     tree["log_likelihood"] = labelled(fit, {site.name: logp}, draws, dimension)
     return tree
+
+
+def _without_ties(logp: Array) -> Array:
+    """`az.loo` raises if a density is the same in every draw, as with fixed hyperparameters."""
+    tied = (logp == logp[0]).all(axis=0) & np.isfinite(logp[0])
+    logp[:, tied] += np.linspace(0, _TIE_BREAK, len(logp))[:, None] * (1 + abs(logp[0, tied]))
+    return logp
 
 
 def _integrated(
@@ -96,7 +104,7 @@ def _integrated(
         integrated.by_group(given, stand_in, groups, rng)
         if groups
         else integrated.by_row(given, stand_in, predictor, rng)
-        for given, predictor in fit.each_given(positions, "Leaving out", progressbar)
+        for given, predictor in fit.each_for_holding_out(positions, "Leaving out", progressbar)
     ]
     doubts = integrated.doubts_about_groups if groups else integrated.doubts_about_rows
     if message := doubts(results):

@@ -119,10 +119,16 @@ def kalman_filter(
 
 
 def solve_matern(
-    parameters: Any, noise: Any, residual: Any, vector: Any, *layout: Any
+    parameters: Any,
+    noise: Any,
+    residual: Any,
+    vector: Any,
+    times: Any,
+    starts: Array,
+    models: Array,
 ) -> tuple[Any, Any]:
     """log |S| + rᵀS⁻¹r, and S⁻¹b."""
     both = jnp.stack([residual, vector], axis=1)
-    reading = np.zeros(1, dtype=int), np.array([[VALUE]])
-    solved, logdet, _ = kalman_filter(parameters, noise, both, *layout, *reading, SOLVE, 0)
+    layout = times, starts, models, np.zeros(1, dtype=int), np.array([[VALUE]])
+    solved, logdet, _ = kalman_filter(parameters, noise, both, *layout, SOLVE, 0)
     return logdet + residual @ solved[:, 0], solved[:, 1]
