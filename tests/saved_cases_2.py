@@ -123,6 +123,11 @@ def student_t(ls, sd):
 
 
 @likelihood_case()
+def stand_in_with_slopes(ls, sd):
+    curve(ls, 1.0).observe("y", TABLE, "y", likelihood=likelihoods.StudentT(4, sd / 3))
+
+
+@likelihood_case()
 def ordinal(ls, sd):
     curve(ls, 1.0).observe("y", TABLE, "grade", likelihood=likelihoods.Ordinal([-sd, sd]))
 
