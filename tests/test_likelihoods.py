@@ -149,6 +149,13 @@ def _log_beta_density(y, f, precision):
     return (a - 1) * mpmath.log(y) + (b - 1) * mpmath.log(1 - y) - mpmath.log(mpmath.beta(a, b))
 
 
+def test_beta_holds_at_the_least_share_that_it_draws():
+    y = np.finfo(float).tiny
+    with mpmath.workdps(60):
+        exact = float(_log_beta_density(mpmath.mpf(y), mpmath.mpf(1), mpmath.mpf(3)))
+    assert likelihoods.Beta(3.0).log_density(np.array([y]), np.ones(1)) == pytest.approx(exact)
+
+
 def _log_student_density(y, f, nu):
     normaliser = mpmath.log(mpmath.beta(nu / 2, 0.5)) + mpmath.log(nu) / 2
     return -(nu + 1) / 2 * mpmath.log1p((y - f) ** 2 / nu) - normaliser

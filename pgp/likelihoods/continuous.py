@@ -93,8 +93,8 @@ class Beta(Family):
             log_mean = LINKS[self.link].log_probability(sign * predictor)
             log_shape = log_precision + log_mean
             log_ratio = log_mean - log_share
-            excess = namespace(log_ratio).expm1(log_ratio)
-            divergence = share * (log_ratio * (1 + excess) - excess)
+            excess = share * namespace(log_ratio).expm1(log_ratio)
+            divergence = log_ratio * (share + excess) - excess
             peak = log_gamma_peak(namespace(log_shape).exp(log_shape), log_shape)
             total = total + peak - log_share - self.precision * divergence
         return total
