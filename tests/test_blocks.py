@@ -14,6 +14,7 @@ from pytensor.graph.traversal import toposort
 import pgp
 from pgp.backend import small
 from pgp.backend.fuse import fuse
+from pgp.backend.triangular import cholesky, solve_lower
 from pgp.covariance.blocks import Blocks, solves
 from pgp.plan.observations import Observations
 from pgp.process import components_of
@@ -96,6 +97,23 @@ def test_the_root_of_a_block_of_any_size(n, groups):
         lambda theta, values: [np.linalg.cholesky(prior(theta)) @ values[0]],
         len(table),
     )
+
+
+@pytest.mark.parametrize("n", [1, *SIZES])
+def test_a_plain_cholesky_factor_of_any_size(n):
+    table = groups_of([n], same_times=False)
+    base = blocks_on(table, THETA)[1](THETA)
+
+    def build(theta, values):
+        lower, logdet = cholesky(theta[0] * base + theta[1] * values[0] * np.eye(n))
+        return [logdet, solve_lower(lower, values.T), solve_lower(lower, values[:1].T, True)]
+
+    def truth(theta, values):
+        lower = np.linalg.cholesky(theta[0] * base + theta[1] * np.diag(values[0]))
+        solved = np.linalg.solve(lower, values.T), np.linalg.solve(lower.T, values[:1].T)
+        return [2 * np.log(lower.diagonal()).sum(), *solved]
+
+    assert_right_with_pullback(build, truth, n)
 
 
 MANY = {
