@@ -222,6 +222,11 @@ def test_leave_one_out_agrees_with_quadrature(likelihood, y, log_density, truth)
     assert np.isfinite(az.loo_pit(tree)["obs"]).all()
 
 
+# The sites are checked against the sampled F, and these traces hold no draws from its posterior.
+unsampled = pytest.mark.filterwarnings("ignore:The other rows' likelihoods")
+
+
+@unsampled
 @pytest.mark.parametrize("likelihood", [None, likelihoods.Poisson()], ids=["gaussian", "counts"])
 def test_arviz_takes_densities_that_are_the_same_in_every_draw(likelihood):
     x = np.arange(60.0)
@@ -240,6 +245,7 @@ def test_arviz_takes_densities_that_are_the_same_in_every_draw(likelihood):
     assert loo.pareto_k[row] < 0.5
 
 
+@unsampled
 def test_a_small_grid_is_scored_with_a_site_for_each_row():
     table = pd.DataFrame(np.mgrid[:9, :9].reshape(2, -1).T * 1.0, columns=["t", "u"])
     f = 2 * np.sin(table["t"] / 2) * np.cos(table["u"] / 3)
